@@ -1,0 +1,1 @@
+"""Triton kernels, and how each is compiled. Nothing here imports torch."""

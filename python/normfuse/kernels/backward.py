@@ -1,0 +1,142 @@
+"""The backward pass.
+
+    z = s * u;  g = dy * weight;  du = s * (g - z * mean(g * z)) + d_residual_out
+    d_residual = du;  dx = multiplier * du;  d_weight = sum over rows of dy * z
+
+Each program of a persistent grid sums its own rows' share of d_weight, and a second kernel adds
+the shares in a fixed order. With no atomics, two runs give the same bits.
+"""
+
+import triton
+import triton.language as tl
+
+from normfuse import abi
+from normfuse.kernels.access import (
+    address,
+    entry_point,
+    has,
+    load_weight,
+    locate,
+    release_dependents,
+    row_start,
+    wait_for_producers,
+)
+
+
+@triton.jit
+def wants(job: tl.tuple, gradient: tl.constexpr) -> tl.tensor:
+    return (job.wanted & gradient) != 0
+
+
+@triton.jit
+def load_tile(
+    job: tl.tuple, place: tl.tuple, columns: tl.tensor, mask: tl.tensor, S: tl.constexpr
+) -> tl.tuple:
+    u = tl.load(address(job.saved, place, columns, S), mask, 0.0).to(tl.float32) * job.saved_scale
+    dy = tl.load(address(job.d_out, place, columns, S), mask, 0.0).to(tl.float32)
+    return u, dy
+
+
+@triton.jit
+def load_incoming(
+    job: tl.tuple, place: tl.tuple, columns: tl.tensor, mask: tl.tensor, S: tl.constexpr
+) -> tl.tensor:
+    needed = has(job, abi.HAS_RESIDUAL_OUT) & wants(job, abi.WANT_X | abi.WANT_RESIDUAL)
+    return tl.load(address(job.d_residual_out, place, columns, S), mask & needed, 0.0)
+
+
+@triton.jit
+def store_gradients(
+    job: tl.tuple,
+    du: tl.tensor,
+    place: tl.tuple,
+    columns: tl.tensor,
+    mask: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    if wants(job, abi.WANT_X):
+        tl.store(address(job.d_x, place, columns, S), du * job.multiplier, mask)
+    if wants(job, abi.WANT_RESIDUAL):
+        tl.store(address(job.d_residual, place, columns, S), du, mask)
+
+
+@triton.jit
+def backward_resident(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> None:
+    columns = tl.arange(0, S.columns)[None, :]
+    weight = load_weight(job, columns, S)
+    d_weight = tl.full((S.rows, S.columns), 0, tl.float32)
+    step = tl.num_programs(0) * S.rows
+    for first in tl.range(tl.program_id(0) * S.rows, job.rows, step, num_stages=S.stages):
+        rows = first + tl.arange(0, S.rows)[:, None]
+        place = locate(job, rows)
+        live = rows < job.rows
+        mask = live & (columns < job.width)
+        u, dy = load_tile(job, place, columns, mask, S)
+        incoming = load_incoming(job, place, columns, mask, S)
+        rstd = tl.load(row_start(job.rstd, place), live & has(job, abi.HAS_RSTD), 0.0)
+        if not has(job, abi.HAS_RSTD):
+            squares = tl.sum(u * u, 1, keep_dims=True)
+            rstd = tl.where(live, tl.rsqrt(squares * job.inverse_width + job.eps), 0.0)
+        z = u * rstd
+        g = dy * weight
+        d_weight += dy * z
+        mean = tl.sum(g * z, 1, keep_dims=True) * job.inverse_width
+        store_gradients(job, rstd * (g - z * mean) + incoming, place, columns, mask, S)
+    release_dependents(S)
+    share = tl.sum(d_weight, 0, keep_dims=True)
+    tl.store(partial + columns, share, (columns < job.width) & wants(job, abi.WANT_WEIGHT))
+
+
+@triton.jit
+def backward_looping(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> None:
+    """Rows of any width, one at a time. The program's share of d_weight lives in memory."""
+    for row in range(tl.program_id(0), job.rows, tl.num_programs(0)):
+        place = locate(job, row + tl.full((1, 1), 0, tl.int32))
+        squares = tl.full((1, S.columns), 0, tl.float32)
+        products = tl.full((1, S.columns), 0, tl.float32)
+        for start in range(0, job.width, S.columns):
+            columns = start + tl.arange(0, S.columns)[None, :]
+            u, dy = load_tile(job, place, columns, columns < job.width, S)
+            squares += u * u
+            products += dy * load_weight(job, columns, S) * u
+        rstd = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) * job.inverse_width + job.eps)
+        if has(job, abi.HAS_RSTD):
+            rstd = tl.load(row_start(job.rstd, place))
+        mean = tl.sum(products, 1, keep_dims=True) * job.inverse_width * rstd
+
+        for start in range(0, job.width, S.columns):
+            columns = start + tl.arange(0, S.columns)[None, :]
+            mask = columns < job.width
+            u, dy = load_tile(job, place, columns, mask, S)
+            incoming = load_incoming(job, place, columns, mask, S)
+            summing = mask & wants(job, abi.WANT_WEIGHT)
+            share = tl.load(partial + columns, summing & (row != tl.program_id(0)), 0.0)
+            z = u * rstd
+            g = dy * load_weight(job, columns, S)
+            tl.store(partial + columns, share + dy * z, summing)
+            store_gradients(job, rstd * (g - z * mean) + incoming, place, columns, mask, S)
+        tl.debug_barrier()  # another thread may load the share that this one stored
+
+
+@entry_point
+def backward(job: tl.tuple, S: tl.constexpr) -> None:
+    partial = job.partials + tl.program_id(0).to(tl.int64) * job.width
+    wait_for_producers(S)
+    if S.loops:
+        backward_looping(job, partial, S)
+    else:
+        backward_resident(job, partial, S)
+
+
+@entry_point
+def weight_gradient(job: tl.tuple, S: tl.constexpr) -> None:
+    columns = tl.program_id(0) * S.columns + tl.arange(0, S.columns)[None, :]
+    total = tl.full((S.rows, S.columns), 0, tl.float32)
+    wait_for_producers(S)
+    for first in range(0, job.count, S.rows):
+        rows = first + tl.arange(0, S.rows)[:, None]
+        mask = (rows < job.count) & (columns < job.width)
+        total += tl.load(job.partials + rows.to(tl.int64) * job.width + columns, mask, 0.0)
+    release_dependents(S)
+    target = job.d_weight + columns.to(tl.int64) * job.stride
+    tl.store(target, tl.sum(total, 0, keep_dims=True), columns < job.width)

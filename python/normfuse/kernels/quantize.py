@@ -1,0 +1,78 @@
+"""The FP8 end of the epilogue."""
+
+import triton
+import triton.language as tl
+
+from normfuse import abi
+from normfuse.kernels.access import address, has, row_start
+
+
+@triton.jit
+def magnitude_bits(y: tl.tensor) -> tl.tensor:
+    """|y| as integers, whose maximum keeps a NaN where a float maximum would drop it."""
+    return y.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def scale_for(job: tl.tuple, peak_bits: tl.tensor) -> tl.tensor:
+    peak = peak_bits.to(tl.float32, bitcast=True)
+    peak = tl.where(peak < abi.SMALLEST_PEAK, abi.SMALLEST_PEAK, peak)
+    scale = tl.div_rn(peak, tl.zeros_like(peak) + job.fp8_max)
+    raised = (scale.to(tl.uint32, bitcast=True) + 0x007FFFFF) & 0x7F800000
+    raise_it = has(job, abi.POWER_OF_TWO) & (scale == scale)
+    return tl.where(raise_it, raised.to(tl.float32, bitcast=True), scale)
+
+
+@triton.jit
+def reciprocal(scale: tl.tensor) -> tl.tensor:
+    return tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)
+
+
+@triton.jit
+def row_scale(job: tl.tuple, peak_bits: tl.tensor, place: tl.tuple, live: tl.tensor) -> tl.tensor:
+    scale = scale_for(job, peak_bits)
+    tl.store(row_start(job.scales, place), scale, live)
+    return scale
+
+
+@triton.jit
+def static_scale(job: tl.tuple, S: tl.constexpr) -> tl.tensor:
+    """The given scale, as a column. Per-block jobs get one too, and never use it."""
+    dynamic = has(job, abi.SCALE_PER_ROW | abi.SCALE_PER_BLOCK)
+    scale = tl.load(job.scales.data, has(job, abi.HAS_SCALES) & ~dynamic, job.static_scale)
+    return tl.full((S.rows, 1), 0.0, tl.float32) + scale
+
+
+@triton.jit
+def store_fp8(
+    job: tl.tuple,
+    y: tl.tensor,
+    scale: tl.tensor,
+    place: tl.tuple,
+    start: tl.tensor,
+    live: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """Quantise the columns from `start` on, by `scale` or by scales of their own blocks."""
+    if has(job, abi.SCALE_PER_BLOCK):
+        blocks = tl.reshape(y, (S.rows, S.columns // abi.SCALE_BLOCK, abi.SCALE_BLOCK))
+        scales = scale_for(job, tl.max(magnitude_bits(blocks), 2))
+        index = start // abi.SCALE_BLOCK + tl.arange(0, S.columns // abi.SCALE_BLOCK)[None, :]
+        pointers = row_start(job.scales, place) + index.to(tl.int64) * job.scales.column
+        tl.store(pointers, scales, live & (index * abi.SCALE_BLOCK < job.width))
+        scaled = tl.reshape(blocks * reciprocal(scales)[:, :, None], (S.rows, S.columns))
+    else:
+        scaled = y * reciprocal(scale)
+
+    if S.amd:  # NVIDIA's conversion saturates by itself
+        scaled = tl.where(scaled > job.fp8_max, job.fp8_max, scaled)
+        scaled = tl.where(scaled < -job.fp8_max, -job.fp8_max, scaled)
+    columns = start + tl.arange(0, S.columns)[None, :]
+    target = address(job.fp8, place, columns, S)
+    mask = live & (columns < job.width)
+    if has(job, abi.FP8_E5M2):
+        e5m2 = scaled.to(tl.float8e5b16 if S.fnuz else tl.float8e5)
+        tl.store(target, e5m2.to(tl.uint8, bitcast=True), mask)
+    else:
+        e4m3 = scaled.to(tl.float8e4b8 if S.fnuz else tl.float8e4nv)
+        tl.store(target, e4m3.to(tl.uint8, bitcast=True), mask)
