@@ -1,0 +1,153 @@
+// Signalling: one block's view of one collective call. It knows the call's number, meets the
+// peers, and turns a wait that lasts too long into a report. docs/protocol.md has the argument.
+#pragma once
+
+#include "collective/plan.h"
+#include "platform/device.h"
+
+namespace normfuse {
+
+// A packet is four bytes of data beside the stamp of the call that wrote them. It arrives whole,
+// so it needs no fence, and no value of the data can pass for a signal.
+NORMFUSE_DEVICE Pair stamped(uint32_t first, uint32_t second, uint32_t stamp) {
+  return {first | uint64_t{stamp} << 32, second | uint64_t{stamp} << 32};
+}
+
+NORMFUSE_DEVICE bool bears(const Pair& packets, uint32_t stamp) {
+  return uint32_t(packets.first >> 32) == stamp && uint32_t(packets.second >> 32) == stamp;
+}
+
+struct Patience {
+  uint32_t polls = 0;
+  uint64_t deadline = 0;
+};
+
+class Call {
+ public:
+  // Runs before wait_for_producers: the call before took all its tickets before it released us.
+  NORMFUSE_DEVICE Call(const Group& group, int block) : group(group), block_(block) {
+    struct Ticket {
+      uint64_t value;
+    };
+    Ticket& ticket = gpu::shared<Ticket>();
+    if (gpu::thread() == 0) ticket.value = gpu::add_relaxed_device(&own().tickets, share());
+    gpu::sync_block();
+    number = ticket.value >> kTicketBits;
+  }
+
+  NORMFUSE_DEVICE uint32_t stamp() const { return uint32_t(number) | 0x80000000u; }
+
+  NORMFUSE_DEVICE Pair* inbox(int rank, uint64_t call) const {
+    return reinterpret_cast<Pair*>(group.workspace[rank] + sizeof(Control)) +
+           uint32_t(call % kInboxSlots) * group.inbox_packets;
+  }
+
+  NORMFUSE_DEVICE char* staging(int rank) const {
+    return reinterpret_cast<char*>(inbox(rank, 0) + kInboxSlots * group.inbox_packets) +
+           number % 2 * group.staging_bytes;
+  }
+
+  // Split from begin() so that the caller's own loads can overlap this one.
+  NORMFUSE_DEVICE Pair read_state() const {
+    return gpu::load_relaxed_system(reinterpret_cast<const Pair*>(&own().finished));
+  }
+
+  // A failed rank sends nothing more. It no longer waits, so it could overrun a slow reader.
+  NORMFUSE_DEVICE void begin(const Pair& state) {
+    failed = state.second != 0;
+    if (!failed && state.first >> kTicketBits != number) fail(1u << group.rank, kCallsOverlap);
+    if (failed || block_ != 0 || gpu::thread() >= group.ranks) return;
+    const Pair signature =
+        stamped(uint32_t(group.signature), uint32_t(group.signature >> 32), stamp());
+    gpu::store_relaxed_system(header(gpu::thread(), group.rank), signature);
+  }
+
+  // Every block hears from every rank in every call, which keeps any rank from getting two ahead.
+  NORMFUSE_DEVICE void hear_from_all() {
+    const int peer = gpu::thread();
+    if (peer < group.ranks && !failed) {
+      Patience patience;
+      Pair packets;
+      do {
+        packets = gpu::load_relaxed_system(header(group.rank, peer));
+      } while (!bears(packets, stamp()) && keep_waiting(patience, 1u << peer));
+      const uint64_t signature = uint32_t(packets.first) | packets.second << 32;
+      if (!failed && signature != group.signature) fail(1u << peer, kRankDisagrees);
+    }
+    failed = gpu::sync_block_any(failed);
+  }
+
+  // Publishes this block's stores to its namesake on each peer, and waits for theirs.
+  NORMFUSE_DEVICE void meet(int phase) {
+    const int peer = gpu::thread();
+    failed = gpu::sync_block_any(failed);
+    if (peer < group.ranks && !failed)
+      gpu::store_release_system(flag(peer, phase, group.rank), number + 1);
+    if (phase == 0) hear_from_all();
+    if (peer < group.ranks && !failed) {
+      Patience patience;
+      while (gpu::load_acquire_system(flag(group.rank, phase, peer)) != number + 1 &&
+             keep_waiting(patience, 1u << peer)) {
+      }
+    }
+    failed = gpu::sync_block_any(failed);
+  }
+
+  // False once the wait must end: its time is up, or another thread has given up.
+  NORMFUSE_DEVICE bool keep_waiting(Patience& patience, uint32_t missing_ranks) {
+    if (++patience.polls % 256 != 0) return true;
+    const uint64_t now = gpu::nanoseconds();
+    if (patience.deadline == 0) patience.deadline = now + group.timeout_ns;
+    if (now > patience.deadline) fail(missing_ranks, kRankMissing);
+    if (read_state().second != 0) {
+      // Ranks that went missing together are named together, whichever wait expires first.
+      if (!failed && now + group.timeout_ns / 2 > patience.deadline)
+        fail(missing_ranks, kRankMissing);
+      failed = true;
+    }
+    return !failed;
+  }
+
+  NORMFUSE_DEVICE void end() const {
+    if (gpu::thread() != 0) return;
+    gpu::add_relaxed_device(&own().finished, share());
+    if (block_ != 0 || failed) return;
+    const uint32_t position = uint32_t(number / kInboxSlots) & group.wipe_mask;
+    if (position < group.inbox_packets)
+      gpu::store_relaxed_system(inbox(group.rank, number - 1) + position, Pair{0, 0});
+  }
+
+  const Group& group;
+  uint64_t number;
+  bool failed = false;
+
+ private:
+  NORMFUSE_DEVICE Control& control(int rank) const {
+    return *reinterpret_cast<Control*>(group.workspace[rank]);
+  }
+  NORMFUSE_DEVICE Control& own() const { return control(group.rank); }
+  NORMFUSE_DEVICE uint64_t share() const {
+    return block_ == 0 ? (1 << kTicketBits) - (group.blocks - 1) : 1;
+  }
+
+  NORMFUSE_DEVICE Pair* header(int receiver, int sender) const {
+    return reinterpret_cast<Pair*>(control(receiver).headers[number % 2][sender]);
+  }
+
+  NORMFUSE_DEVICE uint64_t* flag(int receiver, int phase, int sender) const {
+    return &control(receiver).flags[number % 2][phase][block_][sender];
+  }
+
+  NORMFUSE_DEVICE void fail(uint32_t ranks, Failure cause) {
+    NORMFUSE_ROLLED
+    for (int rank = 0; rank < group.ranks; ++rank) {
+      if (ranks >> rank & 1) gpu::store_relaxed_system(group.status + rank, cause);
+    }
+    gpu::store_relaxed_system(&own().broken, 1);
+    failed = true;
+  }
+
+  int block_;
+};
+
+}  // namespace normfuse

@@ -1,0 +1,68 @@
+// What the host tells a collective kernel, and the layout of a rank's workspace.
+#pragma once
+
+#include "epilogue/job.h"
+
+namespace normfuse {
+
+constexpr int kMaxBlocks = 1024;
+constexpr int kMaxParts = 3;
+
+// The blocks of a call add up to 1 << kTicketBits in `tickets`, whatever the grid. So the one
+// atomic that a block starts with tells it the call's number, and no grid-wide barrier is needed.
+constexpr int kTicketBits = 16;
+
+// A peer is at most one call ahead, so two slots would do. With four, one is always idle, and
+// each call wipes a little of it: no packet survives until its 31-bit stamp comes round again.
+constexpr int kInboxSlots = 4;
+constexpr int64_t kMaxInboxSlotBytes = 12 << 20;
+
+// The start of a workspace. Its inbox slots follow, and then its two staging slots.
+struct Control {
+  alignas(128) uint64_t tickets;
+  alignas(128) uint64_t finished;  // counted like `tickets`, as blocks end
+  uint32_t broken;
+  alignas(128) uint64_t headers[2][kMaxRanks][2];
+  alignas(128) uint64_t flags[2][2][kMaxBlocks][kMaxRanks];  // [slot][phase][block][sender]
+};
+
+// Which rows go where. The same on both channels.
+enum class Route : int {
+  kToAll,     // every row to every rank, and each sums them all
+  kTwoShot,   // each row to its owner, whose sum then goes to every rank
+  kScatter,   // each row to its owner, who sums it
+  kGather,    // own rows to every rank
+  kExchange,  // each row to its owner, who keeps every sender's apart
+};
+
+struct Group {
+  int32_t rank, ranks;
+  int32_t blocks;          // in this call's grid
+  uint32_t inbox_packets;  // in one slot
+  uint32_t wipe_mask;      // a power of two, less one, that covers inbox_packets
+  uint64_t signature;      // equal on ranks that make the same call
+  uint64_t timeout_ns;
+  int64_t staging_bytes;  // in one slot
+  uint32_t* status;       // in host memory: a Failure for each rank
+  char* workspace[kMaxRanks];
+};
+
+// A range of columns with an epilogue of its own. Only a gather has more than one.
+struct Part {
+  Job job;
+  Operand copy;          // if given, takes the rows as they arrive
+  int32_t first_vector;  // where the part starts in a row of the channel
+};
+
+struct Plan {
+  Group group;
+  Route route;
+  int32_t rows, teams;
+  int32_t row_vectors;  // the length of a row in the channel
+  Part parts[kMaxParts];
+  int32_t first_row[kMaxRanks + 1];  // of each owner
+  Operand add_in;
+  Job owner_job;  // what a two-shot owner does to its sums before it sends them on
+};
+
+}  // namespace normfuse

@@ -1,0 +1,48 @@
+// The channel for many rows. A sender stages rows in its own workspace and raises a flag on each
+// peer, which then reads them: no wasted bytes, at the price of a fence and a round trip.
+#pragma once
+
+#include "collective/call.h"
+#include "epilogue/vector.h"
+
+namespace normfuse {
+
+template <class T>
+class PullChannel {
+  static constexpr int kQuads = T::kBytes / 2;  // to a vector
+
+ public:
+  static constexpr int kMessageWords = 4 * kQuads;
+  using Message = Packed;
+
+  NORMFUSE_DEVICE PullChannel(Call& call, const Plan&) : call_(call) {}
+
+  // One staged copy serves every receiver. A two-shot owner's result replaces its own
+  // contribution, which no other rank reads.
+  NORMFUSE_DEVICE void put(int, int, int64_t vector, const Packed& data) const {
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kQuads; ++i)
+      gpu::store_if(true, place(call_.group.rank, vector) + i, data.quad[i]);
+  }
+
+  NORMFUSE_DEVICE void flush(int phase) { call_.meet(phase); }
+
+  NORMFUSE_DEVICE Message fetch(int sender, int64_t vector) const {
+    Packed data = {};
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kQuads; ++i) data.quad[i] = gpu::load_streaming(place(sender, vector) + i);
+    return data;
+  }
+
+  NORMFUSE_DEVICE static bool arrived(const Message&) { return true; }
+  NORMFUSE_DEVICE static Packed contents(const Message& message) { return message; }
+
+ private:
+  NORMFUSE_DEVICE Quad* place(int rank, int64_t vector) const {
+    return reinterpret_cast<Quad*>(call_.staging(rank)) + vector * kQuads;
+  }
+
+  Call& call_;
+};
+
+}  // namespace normfuse

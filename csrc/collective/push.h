@@ -1,0 +1,77 @@
+// The channel for few rows. A sender writes stamped packets into each receiver's inbox, and a
+// receiver polls its own memory: one trip over the link, at twice the bytes.
+#pragma once
+
+#include "collective/call.h"
+#include "epilogue/vector.h"
+
+namespace normfuse {
+
+template <class T>
+class PushChannel {
+  static constexpr int kPairs = T::kBytes;  // to a vector
+
+ public:
+  static constexpr int kMessageWords = 4 * kPairs;
+  struct Message {
+    Pair pair[kPairs];
+  };
+
+  NORMFUSE_DEVICE PushChannel(Call& call, const Plan& plan)
+      : call_(call),
+        vectors_(plan.rows * plan.row_vectors),
+        own_(call.inbox(call.group.rank, call.number)) {}
+
+  // For the ranks in [first, end).
+  NORMFUSE_DEVICE void put(int first, int end, int64_t vector, const Packed& data) const {
+    for (int rank = first; rank < end; ++rank) {
+      Pair* inbox = call_.inbox(rank, call_.number);
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kPairs; ++i) {
+        gpu::store_relaxed_system(inbox + place(call_.group.rank, i, vector),
+                                  stamped(data.word(2 * i), data.word(2 * i + 1), call_.stamp()));
+      }
+    }
+  }
+
+  NORMFUSE_DEVICE void flush(int phase) {
+    if (phase == 0) call_.hear_from_all();
+  }
+
+  NORMFUSE_DEVICE Message fetch(int sender, int64_t vector) const {
+    Message message;
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kPairs; ++i)
+      message.pair[i] = gpu::load_relaxed_system(own_ + place(sender, i, vector));
+    return message;
+  }
+
+  NORMFUSE_DEVICE bool arrived(const Message& message) const {
+    bool all = true;
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kPairs; ++i) all &= bears(message.pair[i], call_.stamp());
+    return all;
+  }
+
+  NORMFUSE_DEVICE static Packed contents(const Message& message) {
+    Packed data = {};
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      data.word(2 * i) = uint32_t(message.pair[i].first);
+      data.word(2 * i + 1) = uint32_t(message.pair[i].second);
+    }
+    return data;
+  }
+
+ private:
+  // A vector's pairs lie in separate planes, so that a warp's access is one run of 512 bytes.
+  NORMFUSE_DEVICE uint32_t place(int sender, int pair, int64_t vector) const {
+    return (sender * kPairs + pair) * vectors_ + uint32_t(vector);
+  }
+
+  Call& call_;
+  uint32_t vectors_;
+  const Pair* own_;
+};
+
+}  // namespace normfuse

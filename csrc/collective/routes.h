@@ -1,0 +1,207 @@
+// Every collective, over either channel: send rows, then feed what arrives to the epilogue.
+// Row t belongs to team t % teams on every rank, so a team only ever waits for its namesakes.
+#pragma once
+
+#include "collective/call.h"
+#include "epilogue/row.h"
+
+namespace normfuse {
+
+// A lean shape serves Route::kToAll alone, with one team to a row.
+template <class S, template <class> class Channel>
+class Router {
+  using T = typename S::T;
+  using Message = typename Channel<T>::Message;
+  static constexpr int kVectors = S::kVectors;
+  // Senders whose loads are in flight together, within a budget of registers.
+  static constexpr int kBatch = (S::kLean ? 64 : 32) / (kVectors * Channel<T>::kMessageWords);
+
+  struct Range {
+    int first, end;
+  };
+
+ public:
+  NORMFUSE_DEVICE Router(const Plan& plan, typename S::Team& team, Call& call)
+      : plan_(plan),
+        part_(plan.parts[S::kLean ? 0 : gpu::block_z()]),
+        route_(S::kLean ? Route::kToAll : plan.route),
+        team_(team),
+        call_(call),
+        channel_(call, plan) {}
+
+  NORMFUSE_DEVICE void run() {
+    gpu::wait_for_producers();
+    send();
+    const int phases = route_ == Route::kTwoShot ? 2 : 1;
+    for (int phase = 0; phase < phases; ++phase) {
+      channel_.flush(phase);
+      receive(phase + 1 < phases);
+    }
+    call_.end();
+  }
+
+ private:
+  NORMFUSE_DEVICE Range all_rows() const { return {0, plan_.rows}; }
+  NORMFUSE_DEVICE Range all_ranks() const { return {0, plan_.group.ranks}; }
+
+  NORMFUSE_DEVICE Range own_rows() const {
+    return {plan_.first_row[plan_.group.rank], plan_.first_row[plan_.group.rank + 1]};
+  }
+
+  NORMFUSE_DEVICE Range owner_of(int row) const {
+    int rank = 0;
+    while (row >= plan_.first_row[rank + 1]) ++rank;
+    return {rank, rank + 1};
+  }
+
+  template <class Visit>
+  NORMFUSE_DEVICE void for_team_rows(Range rows, Visit visit) const {
+    if constexpr (S::kLean) {
+      visit(team_.index());
+    } else {
+      const int first =
+          rows.first + (team_.index() + plan_.teams - rows.first % plan_.teams) % plan_.teams;
+      for (int row = first; row < rows.end; row += plan_.teams) visit(row);
+    }
+  }
+
+  NORMFUSE_DEVICE int64_t vector_at(int row, int column) const {
+    return int64_t{row} * plan_.row_vectors + part_.first_vector + column / kVector;
+  }
+
+  NORMFUSE_DEVICE Row<S::kAligned> row_of(const Operand& operand, int row) const {
+    return {operand, 0, row, part_.job.width, T::kBytes};
+  }
+
+  NORMFUSE_DEVICE void put(Range ranks, int row, int column, const Packed& data) {
+    if (column < part_.job.width && !call_.failed)
+      channel_.put(ranks.first, ranks.end, vector_at(row, column), data);
+  }
+
+  NORMFUSE_DEVICE void send() {
+    const Pair state = call_.read_state();
+    if (!S::kLean) call_.begin(state);
+    const bool gathers = route_ == Route::kGather;
+    const Range rows = gathers ? own_rows() : all_rows();
+    for_team_rows(rows, [&](int row) {
+      const auto x = row_of(part_.job.x, row - rows.first);
+      const Range ranks = gathers || route_ == Route::kToAll ? all_ranks() : owner_of(row);
+      for (int chunk = 0; chunk == 0 || (S::kLoops && chunk * team_.columns() < part_.job.width);
+           ++chunk) {
+        Packed data[kVectors];
+        NORMFUSE_UNROLL
+        for (int v = 0; v < kVectors; ++v) data[v] = x.load(team_.column(chunk, v));
+        if (S::kLean) call_.begin(state);  // here, the two loads have overlapped
+        NORMFUSE_UNROLL
+        for (int v = 0; v < kVectors; ++v) put(ranks, row, team_.column(chunk, v), data[v]);
+      }
+    });
+  }
+
+  // The senders' vectors, summed in fp32 in rank order and rounded once. One sender's are copied.
+  NORMFUSE_DEVICE void sum(Range senders, int row, int chunk, Packed (&result)[kVectors]) {
+    Floats total[kVectors];
+    bool live[kVectors];
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      total[v] = unpack<Fp32>(filled(0x80000000));  // -0, so that a sum of -0 stays -0
+      live[v] = team_.column(chunk, v) < part_.job.width;
+      result[v] = {};
+    }
+    NORMFUSE_ROLLED
+    for (int first = senders.first; first < senders.end && !call_.failed; first += kBatch) {
+      Message messages[kBatch][kVectors];
+      auto for_each = [&](auto visit) {
+        NORMFUSE_UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          NORMFUSE_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
+            if (first + i < senders.end && live[v]) visit(first + i, v, messages[i][v]);
+          }
+        }
+      };
+      Patience patience;
+      uint32_t missing;
+      do {
+        missing = 0;
+        for_each([&](int sender, int v, Message& m) {
+          m = channel_.fetch(sender, vector_at(row, team_.column(chunk, v)));
+        });
+        for_each([&](int sender, int, Message& m) {
+          missing |= channel_.arrived(m) ? 0 : 1u << sender;
+        });
+      } while (missing && call_.keep_waiting(patience, missing));
+      for_each([&](int, int v, Message& m) {
+        result[v] = channel_.contents(m);
+        const Floats term = unpack<T>(result[v]);
+        NORMFUSE_UNROLL
+        for (int i = 0; i < kVector; ++i) total[v].at[i] += term.at[i];
+      });
+    }
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (senders.end - senders.first > 1 && live[v]) result[v] = pack<T>(total[v]);
+      if (call_.failed) result[v] = filled(kNanInEveryFormat);
+    }
+  }
+
+  NORMFUSE_DEVICE void add_in_and_copy(int row, int chunk, Packed (&x)[kVectors]) const {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = team_.column(chunk, v);
+      if (plan_.add_in.data) {
+        Floats total = unpack<T>(x[v]);
+        const Floats term = unpack<T>(row_of(plan_.add_in, row).load(column));
+        NORMFUSE_UNROLL
+        for (int i = 0; i < kVector; ++i) total.at[i] += term.at[i];
+        x[v] = pack<T>(total);
+      }
+      if (part_.copy.data) row_of(part_.copy, row).store(column, x[v]);
+    }
+  }
+
+  // `relays`: this is a two-shot owner's turn, and the results go on to every rank.
+  NORMFUSE_DEVICE void receive(bool relays) {
+    const bool owns = relays || route_ == Route::kScatter || route_ == Route::kExchange;
+    const bool sums = relays || route_ == Route::kScatter || route_ == Route::kToAll;
+    const Range rows = owns ? own_rows() : all_rows();
+    const Job& job = relays ? plan_.owner_job : part_.job;
+    const int turns = route_ == Route::kExchange ? plan_.group.ranks : 1;
+    for_team_rows(rows, [&](int row) {
+      for (int turn = 0; turn < turns; ++turn) {
+        const Range senders = sums ? all_ranks() : owns ? Range{turn, turn + 1} : owner_of(row);
+        const int local_row = turn * (rows.end - rows.first) + row - rows.first;
+        auto source = [&](int chunk, Packed(&x)[kVectors]) {
+          sum(senders, row, chunk, x);
+          if (!S::kLean) add_in_and_copy(local_row, chunk, x);
+        };
+        auto sink = [&](int column, const Packed& y) {
+          if (relays) put(all_ranks(), row, column, y);
+        };
+        // Dependents wait until nothing is left to wait for, lest they take a spinner's place.
+        const bool last =
+            S::kLean || (!relays && turn + 1 == turns && row + plan_.teams >= rows.end);
+        Epilogue<S>(job, team_, 0, local_row)
+            .run(source, sink, last && !(job.flags & kHoldDependents));
+      }
+    });
+  }
+
+  const Plan& plan_;
+  const Part& part_;
+  const Route route_;
+  typename S::Team& team_;
+  Call& call_;
+  Channel<T> channel_;
+};
+
+// Separate locals, since an object that points into itself cannot stay in registers.
+template <class S, template <class> class Channel>
+NORMFUSE_DEVICE void run_collective(const Plan& plan) {
+  Call call(plan.group, gpu::block_z() * plan.teams * gpu::cluster_blocks() + gpu::block_x());
+  typename S::Team team;
+  team.open(!S::kLean);
+  Router<S, Channel>(plan, team, call).run();
+}
+
+}  // namespace normfuse

@@ -1,0 +1,208 @@
+// The epilogue: scale, add the residual, normalise, weight, round or quantise.
+// It is the twin of python/normfuse/kernels/row.py, and gives the same bits. Compile it with no
+// implicit fused multiply-add.
+#pragma once
+
+#include "epilogue/quantize.h"
+
+namespace normfuse {
+
+constexpr uint32_t kAnyFlags = ~0u;
+
+// What a kernel fixes at compile time. Flags in kAlways are taken as set, and flags in neither
+// mask as clear, so a lean kernel is this same source with its branches folded away.
+template <class Format, int kVectors_, uint32_t kAlways, uint32_t kMaybe, bool kClustered,
+          bool kLoops_ = false, bool kAligned_ = true>
+struct Shape {
+  using T = Format;
+  using Team = normfuse::Team<kVectors_, kClustered, kMaybe == kAnyFlags ? 256 : 32>;
+  static constexpr int kVectors = kVectors_;
+  static constexpr bool kLoops = kLoops_, kAligned = kAligned_, kLean = kMaybe != kAnyFlags;
+
+  NORMFUSE_DEVICE static bool has(const Job& job, uint32_t flag) {
+    return (kAlways & flag) || (kMaybe & flag & job.flags);
+  }
+};
+
+template <class S>
+class Epilogue {
+  using T = typename S::T;
+  using Tensor = Row<S::kAligned>;
+  static constexpr int kVectors = S::kVectors;
+  enum Pass { kSumSquares, kFindPeak, kWrite };
+
+ public:
+  // Only works out addresses, so it can overlap the kernel before.
+  NORMFUSE_DEVICE Epilogue(const Job& job, typename S::Team& team, int outer, int inner)
+      : job_(job),
+        team_(team),
+        outer_(outer),
+        inner_(inner),
+        residual_(row(job.residual, has(kResidualFp32) ? 4 : T::kBytes)),
+        residual_out_(row(job.residual_out, residual_.bytes)),
+        weight_(job.weight, 0, 0, job.width, has(kWeightFp32) ? 4 : T::kBytes),
+        out_(row(job.out, T::kBytes)) {
+    if constexpr (!S::kLoops) {
+      if (has(kHasResidual)) gpu::settle(residual_.start);
+      if (has(kHasResidualOut)) gpu::settle(residual_out_.start);
+      gpu::settle(weight_.start);
+      gpu::settle(out_.start);
+    }
+  }
+
+  // source(chunk, x) fills x with this thread's vectors; a row wider than the team calls it once
+  // in each pass. sink(column, y) sees each result. Dependents are released if `last`.
+  template <class Source, class Sink>
+  NORMFUSE_DEVICE void run(Source source, Sink sink, bool last) {
+    const int chunks = S::kLoops ? (job_.width + team_.columns() - 1) / team_.columns() : 1;
+    if constexpr (S::kLoops) {
+      NORMFUSE_ROLLED  // one copy of the source's code serves all three passes
+      for (int pass = kSumSquares; pass <= kWrite; ++pass)
+        run_pass(pass, chunks, source, sink, last);
+    } else {
+      NORMFUSE_UNROLL
+      for (int pass = kSumSquares; pass <= kWrite; ++pass)
+        run_pass(pass, chunks, source, sink, last);
+    }
+  }
+
+ private:
+  NORMFUSE_DEVICE bool has(uint32_t flag) const { return S::has(job_, flag); }
+
+  NORMFUSE_DEVICE Tensor row(const Operand& operand, int bytes) const {
+    return {operand, outer_, inner_, job_.width, bytes};
+  }
+
+  NORMFUSE_DEVICE float& element(const Operand& operand, int column = 0) const {
+    return *reinterpret_cast<float*>(Row<false>(operand, outer_, inner_, job_.width, 4).at(column));
+  }
+
+  template <class Source, class Sink>
+  NORMFUSE_DEVICE void run_pass(int pass, int chunks, Source& source, Sink& sink, bool last) {
+    if (pass == kFindPeak && !has(kScalePerRow)) return;
+    if (pass == kSumSquares && has(kPassThrough) && chunks > 1) return;
+    uint32_t peak = 0;
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      // A looping team writes only in its last pass, so a call in place rereads its true inputs.
+      if (chunks > 1 || pass == kSumSquares) load(chunk, source, chunks == 1 || pass == kWrite);
+      if (pass == kSumSquares) sum_squares(chunk, chunks, last && chunks == 1);
+      if (pass == kFindPeak) peak = Larger{}(peak, chunk_peak());
+      if (pass == kWrite) write(chunk, sink);
+    }
+    if (pass == kFindPeak) find_row_scale(peak);
+  }
+
+  template <class Source>
+  NORMFUSE_DEVICE void load(int chunk, Source& source, bool store_sum) {
+    Packed x[kVectors], residual[kVectors];
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      // Adding -0 changes nothing, not even the sign of a zero.
+      residual[v] = filled(residual_.bytes == 4 ? 0x80000000 : 0x80008000);
+      if (has(kHasResidual)) residual[v] = residual_.load(team_.column(chunk, v));
+      weights_[v] = has(kHasWeight) ? weight_.load(team_.column(chunk, v)) : Packed{};
+    }
+    source(chunk, x);
+    if (has(kReleaseEarly)) gpu::release_dependents();
+
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (has(kPassThrough)) {
+        weights_[v] = x[v];  // kept as bits, since a float would not keep a NaN's payload
+        continue;
+      }
+      const Floats a = unpack<T>(x[v]), b = unpack<T>(residual[v], has(kResidualFp32));
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kVector; ++i) u_[v].at[i] = gpu::fma(a.at[i], job_.multiplier, b.at[i]);
+      const Packed rounded = pack<T>(u_[v], has(kResidualFp32));
+      if (store_sum && has(kHasResidualOut)) residual_out_.store(team_.column(chunk, v), rounded);
+      if (has(kRoundSum)) u_[v] = unpack<T>(rounded, has(kResidualFp32));
+    }
+  }
+
+  NORMFUSE_DEVICE void sum_squares(int chunk, int chunks, bool release) {
+    if (has(kPassThrough)) {
+      if (release) gpu::release_dependents();
+      return;
+    }
+    uint32_t sums[kVectors];
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      uint32_t squares[kVector];
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kVector; ++i) squares[i] = gpu::as_bits(u_[v].at[i] * u_[v].at[i]);
+      sums[v] = tree<kVector>(squares, Add{});
+    }
+    team_.contribute(sums, Add{});
+    if (release) gpu::release_dependents();
+    uint32_t sum = team_.collect(Add{});
+    if (chunks > 1) {
+      team_.keep_chunk_sum(chunk, sum);
+      if (chunk + 1 < chunks) return;
+      sum = team_.sum_of_chunks();
+    }
+    rstd_value_ = gpu::rsqrt(gpu::fma(gpu::as_float(sum), job_.inverse_width, job_.eps));
+    if (has(kHasRstd) && team_.leads()) element(job_.rstd) = rstd_value_;
+  }
+
+  NORMFUSE_DEVICE Packed normalized(int v) const {
+    if (has(kPassThrough)) return weights_[v];
+    Floats n;
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) n.at[i] = u_[v].at[i] * rstd_value_;
+    if (has(kRoundBeforeWeight)) n = unpack<T>(pack<T>(n));
+    const Floats weight = unpack<T>(weights_[v], has(kWeightFp32));
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) n.at[i] *= weight.at[i] + job_.weight_offset;
+    return pack<T>(n);
+  }
+
+  NORMFUSE_DEVICE uint32_t chunk_peak() const {
+    uint32_t peak = 0;
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) peak = Larger{}(peak, peak_bits(unpack<T>(normalized(v))));
+    return peak;
+  }
+
+  NORMFUSE_DEVICE void find_row_scale(uint32_t peak) {
+    uint32_t peaks[kVectors] = {peak};
+    team_.contribute(peaks, Larger{});
+    row_scale_ = scale_for(job_, team_.collect(Larger{}));
+    if (team_.leads()) element(job_.scales) = row_scale_;
+  }
+
+  NORMFUSE_DEVICE float scale_of(int column, const Floats& y) const {
+    if (has(kScalePerRow)) return row_scale_;
+    if (!has(kScalePerBlock)) return has(kHasScales) ? element(job_.scales) : job_.static_scale;
+    const float scale = block_scale(job_, y);
+    if (column % kScaleBlock == 0 && column < job_.width) {
+      element(job_.scales, column / kScaleBlock) = scale;
+    }
+    return scale;
+  }
+
+  template <class Sink>
+  NORMFUSE_DEVICE void write(int chunk, Sink& sink) const {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = team_.column(chunk, v);
+      const Packed y = normalized(v);
+      if (has(kHasOut)) out_.store(column, y);
+      sink(column, y);
+      if (has(kHasFp8)) {
+        const Floats rounded = unpack<T>(y);
+        row(job_.fp8, 1).store(column, quantize(job_, rounded, scale_of(column, rounded)));
+      }
+    }
+  }
+
+  const Job& job_;
+  typename S::Team& team_;
+  const int outer_, inner_;
+  Tensor residual_, residual_out_, weight_, out_;
+  Floats u_[kVectors] = {};
+  Packed weights_[kVectors] = {};
+  float rstd_value_ = 1.0f, row_scale_ = 1.0f;
+};
+
+}  // namespace normfuse

@@ -1,0 +1,144 @@
+// A team is the block, or the cluster of blocks, that shares one row.
+#pragma once
+
+#include "epilogue/job.h"
+#include "platform/device.h"
+
+namespace normfuse {
+
+// Reductions work on bits, so that one exchange serves both.
+struct Add {
+  NORMFUSE_DEVICE uint32_t operator()(uint32_t a, uint32_t b) const {
+    return gpu::as_bits(gpu::as_float(a) + gpu::as_float(b));
+  }
+};
+
+// On the bits of a magnitude, this keeps a NaN where a float maximum would drop it.
+struct Larger {
+  NORMFUSE_DEVICE uint32_t operator()(uint32_t a, uint32_t b) const { return a > b ? a : b; }
+};
+
+// Combines neighbours, level by level. Every sum of squares in normfuse is this one tree over the
+// columns, so its bits depend on no tile, team or transport.
+template <int kCount, class Op>
+NORMFUSE_DEVICE uint32_t tree(const uint32_t* terms, Op op) {
+  if constexpr (kCount == 1) {
+    return terms[0];
+  } else {
+    return op(tree<kCount / 2>(terms, op), tree<kCount / 2>(terms + kCount / 2, op));
+  }
+}
+
+template <int kLanes, int kCount, class Op>
+NORMFUSE_DEVICE void tree_over_lanes(uint32_t (&terms)[kCount], Op op) {
+  NORMFUSE_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kCount; ++i) terms[i] = op(terms[i], gpu::shuffle_xor(terms[i], distance));
+  }
+}
+
+// kTerms bounds the team's warps x kVectors, and a looping team's chunks.
+template <int kVectors, bool kClustered, int kTerms>
+class Team {
+  static constexpr int kWarpColumns = gpu::kLanes * kVector;
+
+  struct Shared {
+    alignas(16) uint32_t terms[2][kTerms];  // two in turn, as a warp may be one exchange ahead
+    alignas(16) uint32_t chunk_sums[kTerms];
+    uint64_t mailbox[2];
+  };
+
+ public:
+  NORMFUSE_DEVICE Team() : shared_(gpu::shared<Shared>()) {
+    const int warps = gpu::threads() / gpu::kLanes;
+    blocks_ = kClustered ? gpu::cluster_blocks() : 1;
+    first_term_ =
+        ((kClustered ? gpu::cluster_rank() : 0) * warps + gpu::thread() / gpu::kLanes) * kVectors;
+    terms_ = blocks_ * warps * kVectors;
+  }
+
+  // Touches no global memory, so it can overlap the kernel before. `reuse` is false when the
+  // kernel will make one exchange at most.
+  NORMFUSE_DEVICE void open(bool reuse) {
+    for (int i = gpu::thread(); i < kTerms; i += gpu::threads()) {
+      if (i >= terms_) shared_.terms[0][i] = 0;
+      if (reuse && i >= terms_) shared_.terms[1][i] = 0;
+      if (reuse) shared_.chunk_sums[i] = 0;
+      if (kTerms <= gpu::kLanes) break;
+    }
+    if (blocks_ == 1) return;
+    if (gpu::thread() == 0) {
+      gpu::mailbox_open(&shared_.mailbox[0]);
+      if (reuse) gpu::mailbox_open(&shared_.mailbox[1]);
+    }
+    gpu::sync_block();
+    gpu::sync_cluster();
+  }
+
+  NORMFUSE_DEVICE static int index() { return kClustered ? gpu::cluster_x() : gpu::block_x(); }
+  NORMFUSE_DEVICE bool leads() const { return first_term_ == 0 && gpu::thread() == 0; }
+  NORMFUSE_DEVICE int columns() const { return terms_ * kWarpColumns; }
+
+  // The first of this thread's eight columns, for one of its vectors.
+  NORMFUSE_DEVICE int column(int chunk, int vector) const {
+    return (chunk * terms_ + first_term_ + vector) * kWarpColumns +
+           gpu::thread() % gpu::kLanes * kVector;
+  }
+
+  // The first half of a reduction: hand this thread's terms to the team.
+  template <class Op>
+  NORMFUSE_DEVICE void contribute(uint32_t (&terms)[kVectors], Op op) {
+    const int lane = gpu::thread() % gpu::kLanes, turn = exchanges_ % 2;
+    if (blocks_ > 1 && gpu::thread() == 0) gpu::mailbox_expect(&shared_.mailbox[turn], terms_);
+    tree_over_lanes<gpu::kLanes>(terms, op);
+    if (lane >= blocks_) return;
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      uint32_t* slot = &shared_.terms[turn][first_term_ + v];
+      if (blocks_ == 1) *slot = terms[v];
+      if (blocks_ > 1) gpu::mailbox_post(&shared_.mailbox[turn], lane, slot, terms[v]);
+    }
+  }
+
+  // The second half: every thread gets the whole team's result.
+  template <class Op>
+  NORMFUSE_DEVICE uint32_t collect(Op op) {
+    const int turn = exchanges_ % 2;
+    if (blocks_ == 1) gpu::sync_block();
+    if (blocks_ > 1) gpu::mailbox_wait(&shared_.mailbox[turn], exchanges_ / 2 % 2);
+    ++exchanges_;
+    return combine(shared_.terms[turn], op);
+  }
+
+  // The tree continues over chunks, so a looping team's columns() must be a power of two.
+  NORMFUSE_DEVICE void keep_chunk_sum(int chunk, uint32_t sum) {
+    if (gpu::thread() == 0) shared_.chunk_sums[chunk] = sum;
+  }
+
+  NORMFUSE_DEVICE uint32_t sum_of_chunks() {
+    gpu::sync_block();
+    const uint32_t sum = combine(shared_.chunk_sums, Add{});
+    gpu::sync_block();
+    return sum;
+  }
+
+ private:
+  template <class Op>
+  NORMFUSE_DEVICE static uint32_t combine(const uint32_t* terms, Op op) {
+    if constexpr (kTerms <= 32) {
+      return tree<kTerms>(terms, op);
+    } else {
+      constexpr int kEach = kTerms / 32;
+      uint32_t own[1] = {tree<kEach>(terms + gpu::thread() % 32 * kEach, op)};
+      tree_over_lanes<32>(own, op);
+      return own[0];
+    }
+  }
+
+  Shared& shared_;
+  int blocks_, first_term_, terms_;
+  uint32_t exchanges_ = 0;
+};
+
+}  // namespace normfuse

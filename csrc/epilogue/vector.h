@@ -1,0 +1,129 @@
+// Eight neighbouring columns: their formats, and how they move between memory and registers.
+#pragma once
+
+#include "epilogue/job.h"
+#include "platform/device.h"
+
+namespace normfuse {
+
+// As stored. A 16-bit format fills the first quad only.
+struct Packed {
+  Quad quad[2];
+  NORMFUSE_DEVICE uint32_t& word(int i) { return quad[i / 4].word[i % 4]; }
+  NORMFUSE_DEVICE uint32_t word(int i) const { return quad[i / 4].word[i % 4]; }
+};
+
+struct Floats {
+  float at[kVector];
+};
+
+struct Bf16 {
+  static constexpr int kBytes = 2;
+  NORMFUSE_DEVICE static uint32_t pack(const Floats& f, int word) {
+    return gpu::pack_bf16(f.at[2 * word], f.at[2 * word + 1]);
+  }
+  NORMFUSE_DEVICE static float unpack(const Packed& p, int i) {
+    return gpu::as_float(i % 2 ? p.word(i / 2) & 0xFFFF0000u : p.word(i / 2) << 16);
+  }
+};
+
+struct Fp16 {
+  static constexpr int kBytes = 2;
+  NORMFUSE_DEVICE static uint32_t pack(const Floats& f, int word) {
+    return gpu::pack_fp16(f.at[2 * word], f.at[2 * word + 1]);
+  }
+  NORMFUSE_DEVICE static float unpack(const Packed& p, int i) {
+    return gpu::unpack_fp16(uint16_t(p.word(i / 2) >> (i % 2 * 16)));
+  }
+};
+
+struct Fp32 {
+  static constexpr int kBytes = 4;
+  NORMFUSE_DEVICE static uint32_t pack(const Floats& f, int word) {
+    return gpu::as_bits(f.at[word]);
+  }
+  NORMFUSE_DEVICE static float unpack(const Packed& p, int i) { return gpu::as_float(p.word(i)); }
+};
+
+NORMFUSE_DEVICE Packed filled(uint32_t word) {
+  return {{{{word, word, word, word}}, {{word, word, word, word}}}};
+}
+
+constexpr uint32_t kNanInEveryFormat = 0x7FFF7FFF;
+
+// In the functions below, `fp32` overrides T at run time: weights and residuals may be either.
+template <class T>
+NORMFUSE_DEVICE Packed pack(const Floats& f, bool fp32 = false) {
+  Packed p;
+  NORMFUSE_UNROLL
+  for (int i = 0; i < kVector; ++i) {
+    p.word(i) = fp32 || i >= 2 * T::kBytes ? Fp32::pack(f, i) : T::pack(f, i);
+  }
+  return p;
+}
+
+template <class T>
+NORMFUSE_DEVICE Floats unpack(const Packed& p, bool fp32 = false) {
+  Floats f;
+  NORMFUSE_UNROLL
+  for (int i = 0; i < kVector; ++i) f.at[i] = fp32 ? Fp32::unpack(p, i) : T::unpack(p, i);
+  return f;
+}
+
+// One row of one operand. Columns at or past `width` read as zero and are never written.
+template <bool kAligned>
+struct Row {
+  char* start;
+  int64_t stride;
+  int width, bytes;
+
+  NORMFUSE_DEVICE Row(const Operand& operand, int outer, int inner, int width, int bytes)
+      : start(static_cast<char*>(operand.data) +
+              (outer * operand.outer + inner * operand.inner) * bytes),
+        stride(operand.column),
+        width(width),
+        bytes(bytes) {}
+
+  NORMFUSE_DEVICE char* at(int column) const {
+    return kAligned ? start + column * bytes : start + column * stride * bytes;
+  }
+
+  NORMFUSE_DEVICE Packed load(int column) const {
+    Packed p = {};
+    if constexpr (kAligned) {
+      if (column < width) p.quad[0] = gpu::load_streaming(at(column));
+      if (column < width && bytes == 4) p.quad[1] = gpu::load_streaming(at(column) + 16);
+    } else {
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kVector; ++i) {
+        if (column + i >= width) break;
+        if (bytes == 4) p.word(i) = *reinterpret_cast<const uint32_t*>(at(column + i));
+        if (bytes == 2)
+          p.word(i / 2) |= uint32_t{*reinterpret_cast<const uint16_t*>(at(column + i))}
+                           << (i % 2 * 16);
+      }
+    }
+    return p;
+  }
+
+  NORMFUSE_DEVICE void store(int column, const Packed& p) const {
+    if constexpr (kAligned) {
+      if (bytes == 1 && column < width)
+        *reinterpret_cast<uint64_t*>(at(column)) = p.word(0) | uint64_t{p.word(1)} << 32;
+      if (bytes >= 2) gpu::store_if(column < width, at(column), p.quad[0]);
+      if (bytes == 4) gpu::store_if(column < width, at(column) + 16, p.quad[1]);
+    } else {
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kVector; ++i) {
+        if (column + i >= width) break;
+        if (bytes == 1)
+          *reinterpret_cast<uint8_t*>(at(column + i)) = uint8_t(p.word(i / 4) >> (i % 4 * 8));
+        if (bytes == 2)
+          *reinterpret_cast<uint16_t*>(at(column + i)) = uint16_t(p.word(i / 2) >> (i % 2 * 16));
+        if (bytes == 4) *reinterpret_cast<uint32_t*>(at(column + i)) = p.word(i);
+      }
+    }
+  }
+};
+
+}  // namespace normfuse

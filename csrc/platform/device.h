@@ -1,0 +1,30 @@
+// The primitives that device code may use. Each vendor's header defines the same set.
+#pragma once
+
+#include <stdint.h>
+
+// A kernel's symbol ends in the format that it was compiled for: normfuse_push_Bf16.
+#define NORMFUSE_JOIN(name, format) normfuse_##name##_##format
+#define NORMFUSE_EXPAND(name, format) NORMFUSE_JOIN(name, format)
+#define NORMFUSE_SYMBOL(name) NORMFUSE_EXPAND(name, NORMFUSE_FORMAT)
+
+namespace normfuse {
+
+// Two 64-bit words, moved by one access where the hardware can. Each word is atomic by itself.
+struct alignas(16) Pair {
+  uint64_t first, second;
+};
+
+struct alignas(16) Quad {
+  uint32_t word[4];
+};
+
+}  // namespace normfuse
+
+#if defined(NORMFUSE_DEVICE_HEADER)  // the tests run the kernels on a CPU this way
+#include NORMFUSE_DEVICE_HEADER
+#elif defined(__HIP__)
+#include "platform/device_hip.h"
+#else
+#include "platform/device_cuda.h"
+#endif

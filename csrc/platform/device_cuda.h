@@ -1,0 +1,198 @@
+// Device primitives for NVIDIA GPUs.
+#pragma once
+
+#define NORMFUSE_DEVICE __device__ __forceinline__
+#define NORMFUSE_UNROLL _Pragma("unroll")
+#define NORMFUSE_ROLLED _Pragma("unroll 1")
+// Asking for one block per SM stops ptxas from delaying loads to save registers.
+#define NORMFUSE_KERNEL(name, Parameters)                      \
+  extern "C" __global__ void __launch_bounds__(kMaxThreads, 1) \
+      NORMFUSE_SYMBOL(name)(const __grid_constant__ Parameters p)
+
+namespace normfuse::gpu {
+
+constexpr int kLanes = 32;
+
+NORMFUSE_DEVICE int thread() { return threadIdx.x; }
+NORMFUSE_DEVICE int threads() { return blockDim.x; }
+NORMFUSE_DEVICE int block_x() { return blockIdx.x; }
+NORMFUSE_DEVICE int block_y() { return blockIdx.y; }
+NORMFUSE_DEVICE int block_z() { return blockIdx.z; }
+
+template <class T>
+NORMFUSE_DEVICE T& shared() {
+  __shared__ T value;
+  return value;
+}
+
+NORMFUSE_DEVICE void sync_block() { __syncthreads(); }
+NORMFUSE_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
+NORMFUSE_DEVICE uint32_t shuffle_xor(uint32_t v, int lanes) {
+  return __shfl_xor_sync(~0u, v, lanes);
+}
+
+NORMFUSE_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
+NORMFUSE_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
+NORMFUSE_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+NORMFUSE_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
+
+// The instruction that Triton's rsqrt becomes.
+NORMFUSE_DEVICE float rsqrt(float value) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+NORMFUSE_DEVICE uint32_t pack_bf16(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+NORMFUSE_DEVICE uint32_t pack_fp16(float low, float high) {
+  uint32_t word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+NORMFUSE_DEVICE float unpack_fp16(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Saturates, and keeps NaN. The launcher refuses FP8 on GPUs that lack the instruction.
+template <bool kE5m2>
+NORMFUSE_DEVICE uint32_t pack_fp8(float low, float high, float /*largest*/) {
+  uint16_t bytes = 0;
+#if __CUDA_ARCH__ >= 890
+  if constexpr (kE5m2) {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  }
+#endif
+  return bytes;
+}
+
+// For data that is read once. Being volatile, it also stays on its side of wait_for_producers.
+NORMFUSE_DEVICE Quad load_streaming(const void* at) {
+  Quad q;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
+               : "l"(at)
+               : "memory");
+  return q;
+}
+
+// A predicate, where the compiler would branch and move the work for the store behind the branch.
+NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          at),
+      "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3]), "r"(uint32_t{wanted})
+      : "memory");
+}
+
+// Has the compiler work out a value here, not where it is first used.
+NORMFUSE_DEVICE void settle(char*& address) { asm volatile("" : "+l"(address)); }
+
+NORMFUSE_DEVICE Pair load_relaxed_system(const Pair* at) {
+  Pair v;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(v.first), "=l"(v.second)
+               : "l"(at)
+               : "memory");
+  return v;
+}
+
+NORMFUSE_DEVICE void store_relaxed_system(Pair* at, Pair v) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(at), "l"(v.first), "l"(v.second)
+               : "memory");
+}
+
+NORMFUSE_DEVICE void store_relaxed_system(uint32_t* at, uint32_t v) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(v) : "memory");
+}
+
+NORMFUSE_DEVICE uint64_t load_acquire_system(const uint64_t* at) {
+  uint64_t v;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(at) : "memory");
+  return v;
+}
+
+NORMFUSE_DEVICE void store_release_system(uint64_t* at, uint64_t v) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(at), "l"(v) : "memory");
+}
+
+// Only this GPU's kernels touch the words that this counts in.
+NORMFUSE_DEVICE uint64_t add_relaxed_device(uint64_t* at, uint64_t v) {
+  return atomicAdd(reinterpret_cast<unsigned long long*>(at), v);
+}
+
+NORMFUSE_DEVICE uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+#if __CUDA_ARCH__ >= 900
+
+NORMFUSE_DEVICE void wait_for_producers() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+NORMFUSE_DEVICE void release_dependents() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+NORMFUSE_DEVICE int cluster_blocks() { return __clusterSizeInBlocks(); }
+NORMFUSE_DEVICE int cluster_rank() { return __clusterRelativeBlockRank(); }
+NORMFUSE_DEVICE int cluster_x() { return __clusterIdx().x; }
+
+NORMFUSE_DEVICE uint32_t shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
+NORMFUSE_DEVICE uint32_t in_block(int block, const void* at) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(at)), "r"(block));
+  return address;
+}
+
+// A mailbox in shared memory counts the words that the cluster's blocks post to this block.
+NORMFUSE_DEVICE void mailbox_open(uint64_t* box) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(box)) : "memory");
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+NORMFUSE_DEVICE void mailbox_expect(uint64_t* box, int words) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(box)),
+               "r"(4 * words)
+               : "memory");
+}
+
+NORMFUSE_DEVICE void mailbox_post(uint64_t* box, int block, uint32_t* at, uint32_t word) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+          in_block(block, at)),
+      "r"(word), "r"(in_block(block, box))
+      : "memory");
+}
+
+// Needs no timeout: a cluster's blocks run together, and every path through a kernel posts.
+NORMFUSE_DEVICE void mailbox_wait(uint64_t* box, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(shared_address(box)),
+      "r"(parity)
+      : "memory");
+}
+
+NORMFUSE_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+#endif
+
+}  // namespace normfuse::gpu
+
+#if __CUDA_ARCH__ < 900
+#include "platform/no_clusters.h"
+#endif

@@ -1,0 +1,138 @@
+// Device primitives for gfx942 and gfx950. They use clang's builtins alone, so the build needs
+// neither HIP's headers nor its device libraries.
+#pragma once
+
+#define NORMFUSE_DEVICE __attribute__((device, always_inline)) inline
+#define NORMFUSE_UNROLL _Pragma("unroll")
+#define NORMFUSE_ROLLED _Pragma("unroll 1")
+#define NORMFUSE_KERNEL(name, Parameters)                                               \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, kMaxThreads))) void \
+  NORMFUSE_SYMBOL(name)(const Parameters p)
+
+namespace normfuse::gpu {
+
+constexpr int kLanes = 64;
+
+// Naming the address space gives global_ instructions, where a plain pointer gives flat_ ones.
+template <class T>
+NORMFUSE_DEVICE auto global(const void* at) {
+  return (__attribute__((address_space(1))) T*)at;
+}
+
+using Lanes4 = uint32_t __attribute__((ext_vector_type(4)));
+
+NORMFUSE_DEVICE int thread() { return __builtin_amdgcn_workitem_id_x(); }
+NORMFUSE_DEVICE int threads() { return __builtin_amdgcn_workgroup_size_x(); }
+NORMFUSE_DEVICE int block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+NORMFUSE_DEVICE int block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+NORMFUSE_DEVICE int block_z() { return __builtin_amdgcn_workgroup_id_z(); }
+
+template <class T>
+NORMFUSE_DEVICE T& shared() {
+  static __attribute__((shared)) T value;
+  return value;
+}
+
+NORMFUSE_DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+NORMFUSE_DEVICE bool sync_block_any(bool vote) {
+  struct Ballots {
+    bool of_wave[16];
+  };
+  Ballots& ballots = shared<Ballots>();
+  ballots.of_wave[thread() / kLanes] = __builtin_amdgcn_ballot_w64(vote) != 0;
+  sync_block();
+  bool any = false;
+  for (int wave = 0; wave < threads() / kLanes; ++wave) any |= ballots.of_wave[wave];
+  sync_block();
+  return any;
+}
+
+NORMFUSE_DEVICE uint32_t shuffle_xor(uint32_t v, int lanes) {
+  return __builtin_amdgcn_ds_bpermute(((thread() % kLanes) ^ lanes) * 4, v);
+}
+
+NORMFUSE_DEVICE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+NORMFUSE_DEVICE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+NORMFUSE_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+NORMFUSE_DEVICE float divide(float a, float b) { return a / b; }
+
+// As Triton's rsqrt does here, scale a subnormal into the range of the instruction.
+NORMFUSE_DEVICE float rsqrt(float value) {
+  const bool subnormal = value < 0x1p-126f;
+  return __builtin_amdgcn_rsqf(subnormal ? value * 0x1p24f : value) * (subnormal ? 0x1p12f : 1.0f);
+}
+
+template <class Half>
+NORMFUSE_DEVICE uint32_t pack_halves(float low, float high) {
+  // The barrier keeps a multiplication from fusing with the conversion, which would round once.
+  asm("" : "+v"(low), "+v"(high));
+  return __builtin_bit_cast(uint16_t, Half(low)) |
+         uint32_t{__builtin_bit_cast(uint16_t, Half(high))} << 16;
+}
+
+NORMFUSE_DEVICE uint32_t pack_bf16(float low, float high) { return pack_halves<__bf16>(low, high); }
+NORMFUSE_DEVICE uint32_t pack_fp16(float low, float high) {
+  return pack_halves<_Float16>(low, high);
+}
+NORMFUSE_DEVICE float unpack_fp16(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+
+// The instruction gives the fnuz formats on gfx942 and the OCP ones on gfx950. It does not
+// saturate.
+template <bool kE5m2>
+NORMFUSE_DEVICE uint32_t pack_fp8(float low, float high, float largest) {
+  auto clamp = [&](float v) { return v > largest ? largest : v < -largest ? -largest : v; };
+  if constexpr (kE5m2) return __builtin_amdgcn_cvt_pk_bf8_f32(clamp(low), clamp(high), 0, false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), 0, false);
+}
+
+NORMFUSE_DEVICE Quad load_streaming(const void* at) {
+  const Lanes4 v = *global<Lanes4>(at);
+  return {{v.x, v.y, v.z, v.w}};
+}
+
+NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
+  if (wanted) *global<Lanes4>(at) = Lanes4{q.word[0], q.word[1], q.word[2], q.word[3]};
+}
+
+NORMFUSE_DEVICE void settle(char*&) {}
+
+NORMFUSE_DEVICE Pair load_relaxed_system(const Pair* at) {
+  auto words = global<uint64_t>(at);
+  return {__scoped_atomic_load_n(words, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM),
+          __scoped_atomic_load_n(words + 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM)};
+}
+
+NORMFUSE_DEVICE void store_relaxed_system(Pair* at, Pair v) {
+  auto words = global<uint64_t>(at);
+  __scoped_atomic_store_n(words, v.first, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+  __scoped_atomic_store_n(words + 1, v.second, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+
+NORMFUSE_DEVICE void store_relaxed_system(uint32_t* at, uint32_t v) {
+  __scoped_atomic_store_n(global<uint32_t>(at), v, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+
+NORMFUSE_DEVICE uint64_t load_acquire_system(const uint64_t* at) {
+  return __scoped_atomic_load_n(global<uint64_t>(at), __ATOMIC_ACQUIRE, __MEMORY_SCOPE_SYSTEM);
+}
+
+NORMFUSE_DEVICE void store_release_system(uint64_t* at, uint64_t v) {
+  __scoped_atomic_store_n(global<uint64_t>(at), v, __ATOMIC_RELEASE, __MEMORY_SCOPE_SYSTEM);
+}
+
+NORMFUSE_DEVICE uint64_t add_relaxed_device(uint64_t* at, uint64_t v) {
+  return __scoped_atomic_fetch_add(global<uint64_t>(at), v, __ATOMIC_RELAXED,
+                                   __MEMORY_SCOPE_DEVICE);
+}
+
+// The counter runs at 100 MHz.
+NORMFUSE_DEVICE uint64_t nanoseconds() { return __builtin_amdgcn_s_memrealtime() * 10; }
+
+}  // namespace normfuse::gpu
+
+#include "platform/no_clusters.h"

@@ -1,0 +1,20 @@
+// What Hopper's launch ordering and clusters reduce to on a GPU that has neither.
+#pragma once
+
+namespace normfuse::gpu {
+
+NORMFUSE_DEVICE void wait_for_producers() {}
+NORMFUSE_DEVICE void release_dependents() {}
+
+NORMFUSE_DEVICE int cluster_blocks() { return 1; }
+NORMFUSE_DEVICE int cluster_rank() { return 0; }
+NORMFUSE_DEVICE int cluster_x() { return block_x(); }
+
+// Never called: a team of one block exchanges through plain shared memory.
+NORMFUSE_DEVICE void mailbox_open(uint64_t*) {}
+NORMFUSE_DEVICE void mailbox_expect(uint64_t*, int) {}
+NORMFUSE_DEVICE void mailbox_post(uint64_t*, int, uint32_t*, uint32_t) {}
+NORMFUSE_DEVICE void mailbox_wait(uint64_t*, int) {}
+NORMFUSE_DEVICE void sync_cluster() {}
+
+}  // namespace normfuse::gpu
