@@ -1,0 +1,48 @@
+cmake_minimum_required(VERSION 3.24)
+
+file(STRINGS python/normfuse/_version.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+project(normfuse VERSION ${version} LANGUAGES NONE)
+
+option(NORMFUSE_OBJECTS "Compile the kernels ahead of time; without them, Python uses JIT Triton" ON)
+option(NORMFUSE_NATIVE "Also compile the CUDA/HIP kernels: the collectives, and the norm for few rows" ON)
+set(NORMFUSE_ARCHS "" CACHE STRING "GPU architectures, such as sm_90,gfx942; empty for this machine's")
+if(NOT NORMFUSE_OBJECTS)
+  return()
+endif()
+
+enable_language(CXX)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])"
+  OUTPUT_VARIABLE tvm_ffi_dir OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(GLOB kernel_sources CONFIGURE_DEPENDS python/normfuse/kernels/*.py csrc/*/*.cu
+     csrc/epilogue/*.h csrc/collective/*.h csrc/platform/device*.h csrc/platform/no_clusters.h)
+add_custom_command(
+  OUTPUT ${generated}/images.cc ${generated}/manifest.json
+  COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/compile_kernels.py ${generated}
+          --version ${PROJECT_VERSION} "--archs=${NORMFUSE_ARCHS}"
+          $<$<NOT:$<BOOL:${NORMFUSE_NATIVE}>>:--no-native>
+  DEPENDS ${kernel_sources} python/normfuse/abi.py python/normfuse/catalog.py
+          tools/compile_kernels.py tools/embed.py tools/native.py
+  COMMAND_EXPAND_LISTS USES_TERMINAL VERBATIM)
+
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cc)
+add_library(normfuse SHARED ${host_sources} ${generated}/images.cc)
+target_compile_features(normfuse PRIVATE cxx_std_17)
+target_compile_options(normfuse PRIVATE -Wall -Wextra)
+target_include_directories(normfuse PRIVATE csrc csrc/include)
+target_include_directories(normfuse SYSTEM PRIVATE ${tvm_ffi_dir}/include)
+target_link_libraries(normfuse PRIVATE ${tvm_ffi_dir}/lib/libtvm_ffi.so ${CMAKE_DL_LIBS})
+set_target_properties(normfuse PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
+                                          INSTALL_RPATH "$ORIGIN;$ORIGIN/../../tvm_ffi/lib")
+
+install(TARGETS normfuse LIBRARY DESTINATION lib)
+install(FILES ${generated}/manifest.json DESTINATION lib RENAME normfuse.json)
+install(DIRECTORY csrc/include/ DESTINATION include)

@@ -1,0 +1,111 @@
+#include "collective/request.h"
+
+#include <numeric>
+
+namespace normfuse {
+namespace {
+
+constexpr uint32_t kCollectiveFlags = kLocalFlags | kHoldDependents | kShardedResidual;
+
+}  // namespace
+
+CollectiveRequest::CollectiveRequest(Arguments& arguments, const Limits& limits, int rank,
+                                     DLDevice device)
+    : op(static_cast<Collective>(arguments.integer({"op"}, kAllReduce, kAllToAll))),
+      x(arguments.tensor({"x"})),
+      add_in(arguments.optional_tensor({"add_in"})),
+      gathered(arguments.optional_tensor({"gathered"})),
+      max_sms(static_cast<int>(arguments.integer({"max_sms"}, 0, INT32_MAX))),
+      first(arguments, x, gathered ? "1" : "", kCollectiveFlags),
+      second(arguments, x, "2", kCollectiveFlags) {
+  x.expect_device(device);
+  x.expect_dtype({limits.dtype});
+  if (x.dims() != 2)
+    raise(kValueError, "x has shape ", x.shape(), ", but must have two dimensions");
+  if (x.width() > limits.hidden) {
+    raise(kValueError, "x has width ", x.width(),
+          ", but the communicator was made for hidden=", limits.hidden);
+  }
+  split_rows(arguments, limits, rank);
+
+  if (op != kReduceScatter) add_in.expect_absent("except in a reduce-scatter");
+  if (op != kAllGather) gathered.expect_absent("except in an all-gather");
+  if (is_sharded() && (op != kAllReduce || !first.residual)) {
+    raise(kValueError, "a sharded residual needs an all-reduce and a residual");
+  }
+  first.rstd.expect_absent("in a collective");
+  second.rstd.expect_absent("in a collective");
+
+  const int64_t own[] = {first_row[rank + 1] - first_row[rank], x.width()},
+                whole[] = {rows, x.width()};
+  const Sizes shape = {op == kReduceScatter ? own : whole, 2};
+  OverlapCheck overlaps;
+  overlaps.reads(x);
+  overlaps.reads(add_in);
+  if (is_dual()) {
+    gathered.expect(device, {x.dtype}, shape);
+    check_dual(overlaps);
+  } else {
+    for (const Tensor* unused : {&second.residual, &second.weight, &second.out,
+                                 &second.residual_out, &second.values, &second.scales}) {
+      unused->expect_absent("without a dual norm");
+    }
+    add_in.expect(device, {x.dtype}, shape);
+    first.check(x, shape, is_sharded() ? Sizes{own, 2} : shape);
+    // In an all-to-all, one team writes a row that another has yet to send.
+    first.add_to(overlaps, op == kAllToAll ? nullptr : &x);
+  }
+  overlaps.run();
+}
+
+void CollectiveRequest::split_rows(Arguments& arguments, const Limits& limits, int rank) {
+  const int ranks = limits.ranks, given = arguments.remaining();
+  int64_t counts[kMaxRanks];
+  if (given) {
+    if (op == kAllToAll) raise(kValueError, "an all-to-all takes no counts");
+    if (given != ranks)
+      raise(kValueError, "counts has ", given, " entries, but there are ", ranks, " ranks");
+    for (int i = 0; i < ranks; ++i) counts[i] = arguments.integer({"a count"}, 0, 1 << 30);
+  } else {
+    for (int i = 0; i < ranks; ++i)
+      counts[i] = op == kAllGather ? x.size(0) : x.size(0) / ranks + (i < x.size(0) % ranks);
+  }
+  rows = std::accumulate(counts, counts + ranks, int64_t{0});
+  const int64_t expected = op == kAllGather ? counts[rank] : rows;
+  if (x.size(0) != expected)
+    raise(kValueError, "x has ", x.size(0), " rows, but counts ", Sizes{counts, ranks}, " needs ",
+          expected);
+  if (op == kAllToAll && rows % ranks)
+    raise(kValueError, "x has ", rows, " rows, but needs a multiple of the ", ranks, " ranks");
+  if (rows > limits.max_tokens) {
+    raise(kValueError, "the call has ", rows,
+          " rows, but the communicator was made for max_tokens=", limits.max_tokens);
+  }
+  for (int i = 0; i < ranks; ++i) first_row[i + 1] = first_row[i] + static_cast<int32_t>(counts[i]);
+}
+
+void CollectiveRequest::check_dual(OverlapCheck& overlaps) {
+  overlaps.writes(gathered);
+  int64_t column = 0;
+  for (int i = 0; i < 2; ++i) {
+    const Request& request = i ? second : first;
+    request.weight.expect_given();
+    request.residual.expect_absent("in a dual norm");
+    const int64_t shape[] = {rows, request.weight.elements};
+    if (column + shape[1] > x.width()) {
+      raise(kValueError, "the weights cover ", column + shape[1], " columns, but x has width ",
+            x.width());
+    }
+    request.check(x, {shape, 2}, {shape, 2});
+    const Tensor& out = request.out;
+    in_gathered[i] =
+        out.elements &&
+        out.data == gathered.data + column * gathered.column_stride() * gathered.bytes() &&
+        (rows == 1 || out.stride(0) == gathered.stride(0)) &&
+        (shape[1] == 1 || out.stride(1) == gathered.stride(1));
+    request.add_to(overlaps, nullptr, !in_gathered[i]);
+    column += shape[1];
+  }
+}
+
+}  // namespace normfuse

@@ -1,0 +1,31 @@
+// The arguments of one collective call, read and checked.
+// python/normfuse/comm/checks.py raises the same errors, word for word.
+#pragma once
+
+#include "collective/workspace.h"
+#include "norm/request.h"
+
+namespace normfuse {
+
+constexpr int kCollectiveArguments = 5 + 2 * kRequestArguments;
+
+struct CollectiveRequest {
+  CollectiveRequest(Arguments& arguments, const Limits& limits, int rank, DLDevice device);
+
+  bool is_dual() const { return bool(gathered); }
+  bool is_sharded() const { return first.flags & kShardedResidual; }
+
+  Collective op;
+  Tensor x, add_in, gathered;
+  int max_sms;
+  Request first, second;  // only a gather with a dual norm uses the second
+  int64_t rows = 0;       // of the whole tensor
+  int32_t first_row[kMaxRanks + 1] = {};
+  bool in_gathered[2] = {};  // is a norm's output its own columns of `gathered`?
+
+ private:
+  void split_rows(Arguments& counts, const Limits& limits, int rank);
+  void check_dual(OverlapCheck& overlaps);
+};
+
+}  // namespace normfuse

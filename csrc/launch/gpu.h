@@ -1,0 +1,79 @@
+// One GPU: its facts, and its kernels, each loaded on first use.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+
+#include "launch/images.h"
+#include "platform/driver.h"
+
+namespace normfuse {
+
+// The kernels of norm/few_rows.cu, and then those of collective/kernels.cu.
+enum class Native : uint8_t {
+  kNormLean,
+  kNormLeanClustered,
+  kAddLean,
+  kAddLeanClustered,
+  kNormAny,
+  kDualLean,
+  kPushLean,
+  kPush,
+  kPushUnaligned,
+  kPull,
+  kPullUnaligned,
+  kCount,
+};
+
+struct Needs {
+  Family family;
+  Dtype dtype, residual;
+  int64_t width;
+  bool aligned, fp32_weight, quantize;
+};
+
+const Variant& choose_variant(const Needs& needs);
+
+class Gpu {
+ public:
+  static Gpu& of(DLDevice device, Name whose = {"device"});
+
+  bool has_images() const { return images_ != nullptr; }
+  bool has_native(NativeModule module, Dtype dtype) const;
+  void expect_images() const;
+
+  Kernel kernel(const Variant& variant);
+  Kernel kernel(Native native, Dtype dtype);
+
+  // These use the stream that the caller has given TVM-FFI for this device.
+  void zero(void* address, size_t bytes) const;
+  void launch(Kernel kernel, Launch launch, const void* parameters, size_t bytes) const;
+
+  template <class Parameters>
+  void launch(const Variant& variant, int64_t programs, bool pdl, const Parameters& parameters) {
+    // Triton appends two scratch pointers to every kernel's parameters.
+    const struct {
+      Parameters given;
+      void* scratch[2];
+    } block = {parameters, {}};
+    const Launch shape = {
+        {static_cast<unsigned>(programs), 1, 1}, static_cast<unsigned>(variant.threads), 1, pdl};
+    launch(kernel(variant), shape, &block, sizeof block);
+  }
+
+  const DLDevice device;
+  const GpuFacts facts;
+
+ private:
+  explicit Gpu(DLDevice device);
+  Kernel load(int slot, int image, const char* name);
+
+  Driver& driver_;
+  const Image* images_ = nullptr;
+  std::mutex loading_;
+  std::unique_ptr<void*[]> modules_;
+  std::unique_ptr<std::atomic<void*>[]> functions_;
+};
+
+}  // namespace normfuse

@@ -1,0 +1,36 @@
+// Refuses outputs that share memory with other arguments. python/normfuse/overlap.py is its twin.
+#pragma once
+
+#include "launch/tensor.h"
+
+namespace normfuse {
+
+bool same_view(const Tensor& a, const Tensor& b);
+
+class OverlapCheck {
+ public:
+  void reads(const Tensor& tensor) { add(tensor, false, nullptr); }
+
+  // The output may be exactly `in_place`, an argument that is also added.
+  void writes(const Tensor& tensor, const Tensor* in_place = nullptr) {
+    add(tensor, true, in_place);
+  }
+
+  void run() const;
+
+ private:
+  struct Entry {
+    const Tensor* tensor;
+    const Tensor* in_place;
+    bool written;
+  };
+
+  void add(const Tensor& tensor, bool written, const Tensor* in_place) {
+    if (tensor.elements) entries_[count_++] = {&tensor, in_place, written};
+  }
+
+  Entry entries_[24];
+  int count_ = 0;
+};
+
+}  // namespace normfuse

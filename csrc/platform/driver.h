@@ -1,0 +1,52 @@
+// A vendor's driver, opened at run time so that the object loads on a machine that has none.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <cstddef>
+#include <string>
+
+namespace normfuse {
+
+struct GpuFacts {
+  std::string architecture;
+  int sms, lanes;
+  bool hopper_launch;  // programmatic dependent launch and clusters
+  bool fp8, fnuz;
+};
+
+struct Launch {
+  unsigned grid[3];
+  unsigned threads;
+  unsigned cluster = 1;
+  bool pdl = false;
+};
+
+struct Kernel {
+  void* function;
+  unsigned shared_bytes;
+};
+
+// Each call makes `device` current for its own length only.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+  virtual GpuFacts describe(int device) = 0;
+  virtual void* load_module(int device, const void* image) = 0;
+  virtual Kernel find_kernel(int device, void* module, const char* name, unsigned shared_bytes) = 0;
+  virtual void launch(int device, void* stream, Kernel kernel, const Launch& launch,
+                      const void* parameters, size_t bytes) = 0;
+  virtual void zero(int device, void* stream, void* address, size_t bytes) = 0;
+};
+
+Driver& cuda_driver();
+Driver& hip_driver();
+
+inline bool is_gpu(DLDevice device) {
+  return device.device_type == kDLCUDA || device.device_type == kDLROCM;
+}
+inline Driver& driver_for(DLDevice device) {
+  return device.device_type == kDLROCM ? hip_driver() : cuda_driver();
+}
+
+}  // namespace normfuse
