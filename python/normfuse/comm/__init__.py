@@ -1,0 +1,1 @@
+"""Collectives fused with the norm, over three transports."""

@@ -1,0 +1,132 @@
+"""A rank's end of a connection: it orders calls, shows them to tracers, and reports failures."""
+
+from itertools import count
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from normfuse import checks, devices, library
+from normfuse.comm.call import Call
+from normfuse.comm.connect import Connection
+from normfuse.comm.errors import CollectiveError
+from normfuse.request import REQUEST_FIELDS
+from normfuse.runtime.eager import mark_written
+
+# An operator's arguments can name a channel only by number.
+_CHANNELS: WeakValueDictionary[int, "Channel"] = WeakValueDictionary()
+_numbers = count()
+
+
+class Channel:
+    def __init__(self, connection: Connection) -> None:
+        self.settings = connection.settings
+        self._connection: Connection | None = connection
+        self._stream: torch.cuda.Stream | None = None
+        self._number = next(_numbers)
+        _CHANNELS[self._number] = self
+        # Each traced call mutates this, so that no compiler reorders calls or drops one.
+        with torch.inference_mode(False):
+            self._order = torch.zeros(1, device=self.settings.device)
+
+    def _open(self) -> Connection:
+        if self._connection is None:
+            raise RuntimeError("the communicator is closed")
+        return self._connection
+
+    def _failures(self) -> dict[int, int]:
+        connection = self._open()
+        return connection.transport.failures() or (
+            connection.for_cpu.failures() if connection.for_cpu else {}
+        )
+
+    def check(self) -> None:
+        self._open()
+        devices.synchronize(self.settings.device)
+        if failures := self._failures():
+            raise CollectiveError(failures)
+
+    def close(self) -> None:
+        """Needs no barrier: a peer's mapping keeps this rank's memory alive while it reads."""
+        connection, self._connection = self._connection, None
+        if connection is not None and connection.slab is not None:
+            devices.synchronize(self.settings.device)
+            connection.slab.release()
+
+    def __del__(self) -> None:
+        # Freed under a running kernel, the workspace would take the context down with it.
+        if (
+            torch is not None
+            and self._stream is not None
+            and not torch.cuda.is_current_stream_capturing()
+        ):
+            self.close()
+
+    def _follow_last_call(self) -> None:
+        """Calls run in the order that they are made, even on different streams."""
+        device, last = self.settings.device, self._stream
+        if last is not None and last.cuda_stream == torch._C._cuda_getCurrentRawStream(
+            device.index
+        ):
+            return
+        self._stream = torch.cuda.current_stream(device)
+        if last is not None and _is_capturing(last) == _is_capturing(self._stream):
+            self._stream.wait_stream(last)
+
+    def run(self, call: Call) -> None:
+        connection = self._open()
+        if self._failures():
+            self.check()  # waits, so that the report is whole
+        transport = connection.transport
+        if connection.slab is not None:
+            if call.x.device == self.settings.device:
+                if call.x.is_cuda:
+                    self._follow_last_call()
+            elif call.x.is_cpu and connection.for_cpu is not None:
+                transport = connection.for_cpu
+            else:
+                checks.expect_device("x", call.x, self.settings.device)
+        try:
+            transport.run(call)
+        except RuntimeError:
+            if (
+                transport is connection.transport
+                and connection.slab is not None
+                and self._failures()
+            ):
+                self.check()  # the failure came to light between our look and the object's
+            raise
+        mark_written(call.outputs())
+
+    def submit(self, call: Call) -> None:
+        tensors = call.x, call.add_in, call.gathered, *call.first.tensors(), *call.second.tensors()
+        if not library.needs_operator(*tensors):
+            self.run(call)
+            return
+        library.expect_types(call.x, call.first)
+        library.refuse_gradients("collectives", *tensors)
+        requests = *library.request_arguments(call.first), *library.request_arguments(call.second)
+        _collective(self._order, self._number, *call[:5], call.counts, *requests)
+
+
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _run_traced(order: Tensor, number: int, *flat: Any) -> None:
+    if number not in _CHANNELS:
+        raise RuntimeError("the communicator that this graph was traced with no longer exists")
+    counts, requests, size = flat[5], flat[6:], REQUEST_FIELDS + 1
+    first, second = library.request_from(requests[:size]), library.request_from(requests[size:])
+    _CHANNELS[number].run(Call._make((*flat[:5], first, second, counts)))
+
+
+_collective = library.define(
+    "collective(Tensor(o!) order, int channel, int op, Tensor x, Tensor? add_in, "
+    "Tensor(g!)? gathered, int max_sms, SymInt[] counts, "
+    f"{library.request_schema('1')}, {library.request_schema('2')}) -> ()",
+    _run_traced,
+    lambda *arguments: None,
+)

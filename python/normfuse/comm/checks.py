@@ -1,0 +1,84 @@
+"""The checks of a collective. csrc/collective/request.cc raises the same errors, word for word."""
+
+import operator
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from normfuse import abi, checks
+from normfuse.comm.call import Call, Settings, balanced_split
+from normfuse.overlap import Use, check_overlaps, same_view
+
+
+def check_input(x: Tensor, settings: Settings) -> None:
+    checks.expect_tensor("x", x)
+    checks.expect_dtype("x", x.dtype, [settings.dtype])
+    if x.dim() != 2:
+        raise ValueError(f"x has shape {list(x.shape)}, but must have two dimensions")
+    if x.shape[1] > settings.hidden:
+        raise ValueError(
+            f"x has width {x.shape[1]}, but the communicator was made for hidden={settings.hidden}"
+        )
+
+
+def split_rows(op: int, x: Tensor, counts: Sequence[int] | None, settings: Settings) -> list[int]:
+    """Each rank's rows, checked against x and the communicator."""
+    check_input(x, settings)
+    ranks, given = settings.ranks, x.shape[0]
+    if counts is None:
+        counts = [given] * ranks if op == abi.ALL_GATHER else balanced_split(given, ranks)
+    else:
+        try:
+            counts = [c if isinstance(c, int) else operator.index(c) for c in counts]
+        except TypeError:
+            raise TypeError("counts must be a sequence of integers") from None
+        if len(counts) != ranks:
+            raise ValueError(f"counts has {len(counts)} entries, but there are {ranks} ranks")
+        for count in counts:
+            if not 0 <= count <= 1 << 30:
+                raise ValueError(f"a count is {count}, but must be from 0 to {1 << 30}")
+    rows = sum(counts)
+    expected = counts[settings.rank] if op == abi.ALL_GATHER else rows
+    if given != expected:
+        raise ValueError(f"x has {given} rows, but counts {counts} needs {expected}")
+    if op == abi.ALL_TO_ALL and rows % ranks:
+        raise ValueError(f"x has {rows} rows, but needs a multiple of the {ranks} ranks")
+    if rows > settings.max_tokens:
+        raise ValueError(
+            f"the call has {rows} rows, but the communicator was made for "
+            f"max_tokens={settings.max_tokens}"
+        )
+    return counts
+
+
+def _dual_uses(call: Call) -> list[Use]:
+    uses, column = [Use("gathered", call.gathered, True)], 0
+    for suffix, request in (("1", call.first), ("2", call.second)):
+        width = checks.expect_tensor(f"weight{suffix}", request.weight).numel()
+        column += width
+        if column > call.x.shape[1]:
+            raise ValueError(
+                f"the weights cover {column} columns, but x has width {call.x.shape[1]}"
+            )
+        checks.check_request(request, call.x, (call.rows, width), (call.rows, width), suffix)
+    for suffix, (part, request) in zip("12", call.dual_parts(), strict=True):
+        in_gathered = request.out is not None and same_view(request.out, part)
+        uses += checks.uses_of(request._replace(out=None) if in_gathered else request, suffix, None)
+    return uses
+
+
+def check_call(call: Call, settings: Settings) -> None:
+    """Check what split_rows has not."""
+    x = call.x
+    own, whole = (call.counts[settings.rank], x.shape[1]), (call.rows, x.shape[1])
+    shape = own if call.op == abi.REDUCE_SCATTER else whole
+    uses = [Use("x", x), Use("add_in", call.add_in)]
+    if call.gathered is not None:
+        checks.expect("gathered", call.gathered, x.device, [x.dtype], shape)
+        uses += _dual_uses(call)
+    else:
+        checks.expect("add_in", call.add_in, x.device, [x.dtype], shape)
+        checks.check_request(call.first, x, shape, own if call.is_sharded else shape)
+        # In an all-to-all, one program writes a row that another has yet to send.
+        uses += checks.uses_of(call.first, "", None if call.op == abi.ALL_TO_ALL else "x")
+    check_overlaps(uses)

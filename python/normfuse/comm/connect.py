@@ -1,0 +1,214 @@
+"""Make a communicator's ranks agree on their settings, a transport and a source of peer memory.
+
+A rank that fell back alone would hang the rest, so each step's outcome is shared before the next.
+"""
+
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from normfuse import abi, checks, devices
+from normfuse.comm import heap, iris, native
+from normfuse.comm.call import Settings, Transport, default_push_limit
+from normfuse.comm.distributed import TorchTransport
+from normfuse.comm.rendezvous import Rendezvous
+
+TRANSPORTS = ("auto", "native", "iris", "torch")
+WORKSPACE_BYTES = {"native": native.workspace_bytes, "iris": iris.workspace_bytes}
+KERNEL_TRANSPORTS: dict[str, Callable[[Settings, heap.Slab], Transport]] = {
+    "native": native.NativeTransport,
+    "iris": iris.IrisTransport,
+}
+
+
+class Wishes(NamedTuple):
+    """The arguments of a communicator that its ranks must agree on."""
+
+    max_tokens: int
+    hidden: int
+    dtype: torch.dtype
+    transport: str
+    push_limit: int | None
+    max_sms: int | None
+    persistent: bool
+
+
+class Connection(NamedTuple):
+    settings: Settings
+    name: str
+    reason: str
+    transport: Transport
+    slab: heap.Slab | None
+    for_cpu: Transport | None
+
+
+def expect_integer(name: str, value: object, least: int, most: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer")
+    if not least <= value <= most:
+        raise ValueError(f"{name} is {value}, but must be from {least} to {most}")
+
+
+def check_wishes(wishes: Wishes, timeout: float) -> None:
+    expect_integer("max_tokens", wishes.max_tokens, 1, 1 << 30)
+    expect_integer("hidden", wishes.hidden, 1, abi.MAX_WIDTH)
+    checks.expect_dtype("the communicator", wishes.dtype, checks.FLOATS)
+    if wishes.transport not in TRANSPORTS:
+        raise ValueError(f"transport is {wishes.transport!r}, but must be one of {TRANSPORTS}")
+    if wishes.push_limit is not None:
+        expect_integer("push_limit", wishes.push_limit, 0, 1 << 56)
+    if wishes.max_sms is not None:
+        expect_integer("max_sms", wishes.max_sms, 1, 2**31 - 1)
+    if not 0 < checks.expect_number("timeout", timeout) <= 1e9:
+        raise ValueError(f"timeout is {timeout:g}, but must be above 0 and at most 1e9 seconds")
+
+
+def settle(
+    w: Wishes, rank: int, ranks: int, device: torch.device, timeout: float, sms: int
+) -> Settings:
+    push_limit = default_push_limit(ranks) if w.push_limit is None else w.push_limit
+    limits = w.max_tokens, w.hidden, w.dtype
+    return Settings(
+        rank, ranks, *limits, device, timeout, push_limit, min(w.max_sms or sms, sms), w.persistent
+    )
+
+
+def problems(wish: str, device: torch.device) -> dict[str, str | None]:
+    """What keeps this rank from each kernel transport that it might use, best first."""
+    found = {"native": native.problem(device)} if wish in ("auto", "native") else {}
+    if wish == "iris" or (wish == "auto" and iris.is_allowed()):
+        found["iris"] = iris.problem(device)
+    return found
+
+
+def _host() -> str:
+    with suppress(OSError):  # containers on different machines can share a name
+        return socket.gethostname() + Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
+
+
+def _report(wishes: Wishes, group: dist.ProcessGroup, device: torch.device) -> dict[str, Any]:
+    target = devices.target_of(device)
+    found = problems(wishes.transport, device)
+    return {
+        "wishes": {name: str(value) for name, value in wishes._asdict().items()},
+        "problems": found,
+        "machine": [_host(), target and target.name],
+        "sms": devices.sm_count(device),
+        "gpu": str(torch.cuda.get_device_properties(device).uuid)
+        if device.type == "cuda"
+        else None,
+        "iris_heap": None in found.values() and heap.iris_can_allocate(group, device),
+    }
+
+
+def _expect_agreement(reports: list[dict[str, Any]]) -> None:
+    for rank, report in enumerate(reports):
+        if "error" in report:
+            raise ValueError(f"rank {rank} could not make its communicator: {report['error']}")
+    for name in Wishes._fields:
+        values = [report["wishes"][name] for report in reports]
+        if len(set(values)) > 1:
+            raise ValueError(f"the ranks must agree on {name}, but gave {', '.join(values)}")
+
+
+def _common_problem(name: str, reports: list[dict[str, Any]]) -> str | None:
+    for rank, report in enumerate(reports):
+        if problem := report["problems"].get(name, "it was not asked for, or not allowed"):
+            return f"on rank {rank}, {problem}"
+    if len(reports) > abi.MAX_RANKS:
+        return f"it serves at most {abi.MAX_RANKS} ranks"
+    if any(report["machine"] != reports[0]["machine"] for report in reports):
+        return "it needs one host and one kind of GPU"
+    return None
+
+
+def _allocators(
+    size: int, device: torch.device, group: dist.ProcessGroup, reports: list[dict[str, Any]]
+) -> list[Callable[[], heap.Slab]]:
+    if len(reports) == 1:
+        return [lambda: heap.on_one_device(size, device, 1)[0]]
+    shares_gpu = len({report["gpu"] for report in reports}) < len(reports)
+    symmetric = partial(heap.from_symmetric_memory, size, device, group, shares_gpu)
+    if all(report["iris_heap"] for report in reports):
+        return [partial(heap.from_iris, size, device), symmetric]
+    return [symmetric]
+
+
+def _open(
+    name: str,
+    settings: Settings,
+    allocate: Callable[[], heap.Slab],
+    meeting: Rendezvous,
+    timeout: float,
+) -> tuple[Transport, heap.Slab] | str:
+    """The transport, once every rank's workspace is ready; or else what went wrong."""
+    slab, transport, problem = None, None, None
+    try:
+        slab = allocate()
+        transport = KERNEL_TRANSPORTS[name](settings, slab)
+        devices.synchronize(settings.device)
+    except Exception as error:  # whatever it is, the other ranks must hear of it
+        problem = f"on rank {settings.rank}, peer memory failed ({error})"
+    problem = next(filter(None, meeting.exchange(problem, timeout)), None)
+    if problem is None and transport is not None and slab is not None:
+        return transport, slab
+    if slab is not None:
+        slab.release()
+    return str(problem)
+
+
+def connect(
+    group: dist.ProcessGroup | None,
+    wishes: Wishes,
+    device: torch.device | str | int | None,
+    timeout: float,
+) -> Connection:
+    if not dist.is_initialized():
+        raise RuntimeError("a Communicator needs torch.distributed.init_process_group first")
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError("group must be a process group that this process belongs to")
+    # Ranks reach this point at very different times, so a short timeout applies only to calls.
+    patience = max(timeout, 30) if isinstance(timeout, float | int) and timeout <= 1e9 else 30
+    meeting = Rendezvous(group)
+    try:
+        check_wishes(wishes, timeout)
+        device = devices.resolve(device)
+        report = _report(wishes, group, device)
+    except Exception as error:
+        meeting.exchange({"error": str(error)}, patience)
+        raise
+    reports = meeting.exchange(report, patience)
+    _expect_agreement(reports)
+
+    sms = min(report["sms"] for report in reports)
+    settings = settle(wishes, group.rank(), group.size(), device, timeout, sms)
+    fallback = TorchTransport(settings, group, meeting)
+    reasons: list[str] = []
+    for name in (
+        KERNEL_TRANSPORTS
+        if wishes.transport == "auto"
+        else KERNEL_TRANSPORTS.keys() & {wishes.transport}
+    ):
+        problem = _common_problem(name, reports)
+        if problem is None:
+            for allocate in _allocators(WORKSPACE_BYTES[name](settings), device, group, reports):
+                opened = _open(name, settings, allocate, meeting, patience)
+                if not isinstance(opened, str):
+                    transport, slab = opened
+                    reason = "; ".join([*reasons, f"peer memory from {slab.source}"])
+                    return Connection(settings, name, reason, transport, slab, fallback)
+                problem = opened
+        reasons.append(f"not {name}: {problem}")
+    if wishes.transport in KERNEL_TRANSPORTS:
+        raise RuntimeError(f"the {wishes.transport} transport cannot serve this group: {problem}")
+    return Connection(
+        settings, "torch", "; ".join(reasons) or "it was asked for", fallback, None, None
+    )

@@ -1,0 +1,112 @@
+"""The torch transport: torch.distributed moves the rows, and the local norm finishes them.
+
+The library only moves bytes. Each owner sums in fp32 in rank order, so the bits equal those of the
+other transports, and the traffic equals a ring all-reduce's.
+"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from normfuse import abi, checks
+from normfuse.comm.call import Call, Settings
+from normfuse.comm.checks import check_call
+from normfuse.comm.errors import CollectiveError
+from normfuse.comm.rendezvous import Rendezvous
+from normfuse.runtime.eager import run_norms
+
+
+class TorchTransport:
+    def __init__(self, settings: Settings, group: dist.ProcessGroup, meeting: Rendezvous) -> None:
+        self._settings, self._group, self._meeting = settings, group, meeting
+        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self._backends = {device_type: backend for device_type, backend in pairs}
+        self._failures: dict[int, int] = {}
+
+    def failures(self) -> dict[int, int]:
+        return self._failures
+
+    def run(self, call: Call) -> None:
+        check_call(call, self._settings)
+        try:
+            self._agree(call)
+            self._run(call)
+        except CollectiveError as error:
+            self._failures = error.args[0]
+            for output in call.outputs():
+                output.fill_(float("nan"))
+            raise
+
+    def _agree(self, call: Call) -> None:
+        """Given different sizes, gloo aborts the process and NCCL hangs or corrupts."""
+        own = call.signature(call.x.device.type)
+        signatures = self._meeting.exchange(own, self._settings.timeout)
+        others = [rank for rank, theirs in enumerate(signatures) if theirs != own]
+        if others:
+            raise CollectiveError(dict.fromkeys(others, abi.RANK_DISAGREES))
+
+    def _exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send sent[r] consecutive rows to each rank r, and return what arrives in rank order."""
+        on_gpu = (
+            self._backends.get(rows.device.type, "gloo") != "gloo" or "cpu" not in self._backends
+        )
+        carrier = (
+            torch.device("cpu")
+            if not on_gpu
+            else rows.device
+            if rows.is_cuda
+            else self._settings.device
+        )
+        outgoing = rows.to(carrier).contiguous().view(-1).view(torch.uint8)
+        row_bytes = rows.shape[1] * rows.element_size()
+        incoming = outgoing.new_empty(sum(received) * row_bytes)
+        ins, outs = ([count * row_bytes for count in counts] for counts in (received, sent))
+        try:
+            work = dist.all_to_all_single(incoming, outgoing, ins, outs, self._group, async_op=True)
+            # A timeout would make NCCL block the host. Its own watchdog bounds that wait.
+            work.wait() if on_gpu else work.wait(timedelta(seconds=self._settings.timeout))
+        except RuntimeError as error:
+            # This raises, with their names, if any ranks are gone.
+            self._meeting.exchange("still here", 2 * self._settings.timeout)
+            raise CollectiveError({self._settings.rank: abi.RANK_MISSING}) from error
+        return incoming.view(rows.dtype).view(sum(received), rows.shape[1]).to(rows.device)
+
+    def _scatter_sum(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+        ranks, own = len(counts), counts[self._settings.rank]
+        terms = self._exchange(x, counts, [own] * ranks).view(ranks, own, x.shape[1])
+        total = terms[0].float()
+        for term in terms[1:]:
+            total = total + term
+        return total.to(x.dtype)
+
+    def _gather(self, own: Tensor, counts: Sequence[int]) -> Tensor:
+        return self._exchange(own.repeat(len(counts), 1), [len(own)] * len(counts), counts)
+
+    def _run(self, call: Call) -> None:
+        x, counts, request = call.x, call.counts, call.first
+        if call.rows == 0 or x.shape[1] == 0:
+            return
+        if call.op == abi.ALL_TO_ALL:
+            rows = self._exchange(x, counts, counts)
+        elif call.op == abi.ALL_GATHER:
+            rows = self._gather(x, counts)
+        else:
+            rows = self._scatter_sum(x, counts)
+            if call.add_in is not None:
+                rows += call.add_in
+            if call.is_sharded:
+                run_norms((rows, request.without_fp8()._replace(out=rows)))
+                request = request.outputs_only()
+            if call.op == abi.ALL_REDUCE:
+                rows = self._gather(rows, counts)
+
+        if call.gathered is not None:
+            call.gathered.copy_(rows)
+            run_norms(*((part, r.local()) for part, r in call.dual_parts()))
+        elif call.is_plain:
+            checks.expect_tensor("out", request.out).copy_(rows)
+        else:
+            run_norms((rows, request.local()))

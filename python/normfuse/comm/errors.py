@@ -1,0 +1,27 @@
+"""The error of a collective that did not complete."""
+
+from collections.abc import Mapping
+
+from normfuse import abi
+
+_CAUSES = {
+    abi.RANK_MISSING: "did not arrive in time",
+    abi.RANK_DISAGREES: "made a different call",
+    abi.CALLS_OVERLAP: "ran two calls at once",
+}
+
+
+class CollectiveError(RuntimeError):
+    """A peer was lost, or the ranks disagreed. The communicator is then of no further use."""
+
+    def __init__(self, causes: Mapping[int, int]) -> None:
+        super().__init__(dict(sorted(causes.items())))
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        """The ranks at fault, numbered within the group."""
+        return tuple(self.args[0])
+
+    def __str__(self) -> str:
+        report = "".join(f"rank {rank} {_CAUSES[cause]}; " for rank, cause in self.args[0].items())
+        return f"a collective failed: {report}make a new communicator"

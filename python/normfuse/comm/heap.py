@@ -1,0 +1,77 @@
+"""Peer memory: one slab on each rank, which every rank can address."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass
+class Slab:
+    source: str
+    local: Tensor  # this rank's bytes
+    addresses: list[int]  # of every rank's, as this rank sees them
+    release: Callable[[], object]
+
+
+@cache
+def iris_problem() -> str | None:
+    """Why Iris cannot be imported, or None if it can."""
+    try:
+        import iris
+    except Exception as error:  # it loads a GPU runtime on import, and fails in many ways
+        return f"Iris cannot be imported ({error}); pip install tokenspeed-iris"
+    if not hasattr(iris, "iris"):
+        return "the installed `iris` is an unrelated project; pip install tokenspeed-iris"
+    return None
+
+
+def iris_can_allocate(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """An Iris heap spans the whole world, and picks each rank's GPU for itself."""
+    return (
+        dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
+        and device.index == dist.get_rank() % torch.cuda.device_count()
+        and iris_problem() is None
+    )
+
+
+def from_iris(size: int, device: torch.device) -> Slab:
+    import iris
+
+    # Its allocator works in powers of two. One slab to a heap keeps every rank's offset equal.
+    heap_size = 1 << (size - 1).bit_length()
+    with torch.cuda.device(device):
+        context = iris.iris(heap_size=heap_size, allocator_type="vmem_chunked")
+        local, addresses = context.allocate_symmetric(size, dtype=torch.uint8)
+
+    def release() -> None:
+        context.heap.close()
+        context.heap.allocator.close()
+
+    return Slab("iris", local, addresses.tolist(), release)
+
+
+def from_symmetric_memory(
+    size: int, device: torch.device, group: dist.ProcessGroup, shares_gpu: bool
+) -> Slab:
+    import torch.distributed._symmetric_memory as symmetric
+
+    if shares_gpu:
+        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
+    # Unlike symmetric.empty, this bypasses torch's pool, so that the memory is freed on close.
+    allocate = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p
+    with torch.cuda.device(device):
+        local = allocate((size,), (1,), torch.uint8, device)
+        held = [symmetric.rendezvous(local, group)]
+    return Slab("torch symmetric memory", local, list(held[0].buffer_ptrs), held.clear)
+
+
+def on_one_device(size: int, device: torch.device, ranks: int) -> list[Slab]:
+    """Slabs for ranks that share a process. Each keeps all alive, as its kernels address all."""
+    slabs = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(ranks)]
+    addresses = [slab.data_ptr() for slab in slabs]
+    return [Slab("one device", slab, addresses, slabs.copy().clear) for slab in slabs]

@@ -1,0 +1,124 @@
+"""Choose each device's backend: the compiled object, JIT Triton, or plain PyTorch."""
+
+import os
+import warnings
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse import checks, devices, reference
+from normfuse.request import REQUEST_FIELDS, Backward, Request
+from normfuse.runtime import objects
+
+BackendName = Literal["aot", "jit", "torch"]
+
+
+class Choice(NamedTuple):
+    backend: BackendName
+    reason: str
+    is_fallback: bool = False
+
+
+class Backend(NamedTuple):
+    """Three functions with the FFI's flat arguments. Each checks them before it writes."""
+
+    norm: Callable[..., Any]
+    dual_norm: Callable[..., Any]
+    backward: Callable[..., Any]
+
+
+def split_norms(arguments: tuple[Any, ...]) -> list[tuple[Tensor, Request]]:
+    """The flat arguments of `norm` or `dual_norm`, as (x, request) pairs."""
+    step = 1 + REQUEST_FIELDS
+    flat = [arguments[start : start + step] for start in range(0, len(arguments), step)]
+    return [(x, Request(*fields).spelled_out(x)) for x, *fields in flat]
+
+
+def checked_backend(
+    run_norms: Callable[[list[tuple[Tensor, Request]]], None],
+    run_backward: Callable[[Backward], None],
+) -> Backend:
+    def norms(*arguments: Any) -> None:
+        pairs = split_norms(arguments)
+        checks.check_norms(pairs)
+        run_norms(pairs)
+
+    def backward(*arguments: Any) -> None:
+        checks.check_backward(Backward(*arguments))
+        run_backward(Backward(*arguments))
+
+    return Backend(norms, norms, backward)
+
+
+def _reference_norms(pairs: list[tuple[Tensor, Request]]) -> None:
+    for x, request in pairs:
+        reference.norm(x, request)
+
+
+TORCH = checked_backend(_reference_norms, reference.backward)
+
+
+def forced_backend() -> str:
+    forced = os.environ.get("NORMFUSE_BACKEND") or "auto"
+    if forced not in ("auto", "aot", "jit", "torch"):
+        raise ValueError(f"NORMFUSE_BACKEND is {forced!r}, but must be auto, aot, jit or torch")
+    return forced
+
+
+def choose(device: torch.device) -> Choice:
+    """Which backend serves the device, and why. It launches nothing."""
+    forced = forced_backend()
+    target = devices.target_of(device)
+    if target is None:
+        return Choice("torch", f"the kernels do not run on {device.type} tensors")
+    if forced == "torch":
+        return Choice("torch", "NORMFUSE_BACKEND=torch")
+    if forced == "jit":
+        if find_spec("triton") is None:
+            raise RuntimeError("NORMFUSE_BACKEND=jit needs Triton: pip install triton")
+        return Choice("jit", "NORMFUSE_BACKEND=jit")
+
+    module = objects.load()
+    if module is not None and module.has_kernels(objects.ffi_device(device)):
+        return Choice("aot", f"the object has images for {target.name}")
+    problem = "no compiled object" if module is None else f"no images for {target.name}"
+    reason = (
+        f"this install of normfuse has {problem}; to build them, run "
+        f"`NORMFUSE_ARCHS={target.name} pip install --force-reinstall --no-deps .` in its source"
+    )
+    if forced == "aot":
+        raise RuntimeError(f"NORMFUSE_BACKEND=aot, but {reason}")
+    return Choice("jit" if find_spec("triton") else "torch", reason, is_fallback=True)
+
+
+def _make(name: BackendName) -> Backend:
+    if name == "torch":
+        return TORCH
+    if name == "jit":
+        from normfuse.runtime import jit  # only now, since it imports Triton
+
+        return checked_backend(jit.norms, jit.backward)
+    module = objects.require()
+    return Backend(module.norm, module.dual_norm, module.norm_backward)
+
+
+class _Backends(dict[torch.device, Backend]):
+    """A dict, so that the lookup on every call runs no Python."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
+    def __missing__(self, device: torch.device) -> Backend:
+        choice = choose(device)
+        if choice.is_fallback and choice.reason not in self._warned:
+            self._warned.add(choice.reason)
+            path = "JIT Triton" if choice.backend == "jit" else "plain PyTorch"
+            warnings.warn(f"Falling back to {path}: {choice.reason}", RuntimeWarning, stacklevel=2)
+        self[device] = backend = _make(choice.backend)
+        return backend
+
+
+BACKENDS = _Backends()
