@@ -1,0 +1,79 @@
+"""One suite for every path. With no GPU, the `aot` and `jit` paths run on the simulator."""
+
+import os
+
+# Ranks that are streams must not queue behind one another. CUDA reads this as it starts.
+os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported
+    torch.set_num_threads(1)
+
+from normfuse.runtime.backends import BACKENDS  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def simulator(monkeypatch):
+    """The simulated GPU, with CPU tensors routed to it."""
+    if HAS_GPU:
+        pytest.skip("the mock driver cannot share a process with a real one")
+    from simulator.gpu import simulated_gpu
+
+    gpu = simulated_gpu()
+    gpu.install(monkeypatch)
+    BACKENDS.clear()
+    yield gpu
+    BACKENDS.clear()
+    if gpu.errors:
+        raise gpu.errors[0]
+
+
+@pytest.fixture
+def use_backend(request, monkeypatch):
+    """use_backend(name) forces a path, and returns the device to put tensors on."""
+
+    def use(name):
+        if name != "torch" and not HAS_GPU:
+            request.getfixturevalue("simulator")
+        monkeypatch.setenv("NORMFUSE_BACKEND", name)
+        BACKENDS.clear()
+        return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+    yield use
+    BACKENDS.clear()
+
+
+@pytest.fixture(params=["aot", "jit", "torch"])
+def device(request, use_backend):
+    """Runs the test once on each path."""
+    return use_backend(request.param)
+
+
+@pytest.fixture(params=["aot", "jit"])
+def kernel_device(request, use_backend):
+    """Runs the test once on each path that has kernels."""
+    return use_backend(request.param)

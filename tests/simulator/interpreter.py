@@ -1,0 +1,109 @@
+"""Run the Triton kernels' own source on the CPU, from the arguments of a real launch."""
+
+import dataclasses
+import struct
+import threading
+import time
+from functools import cache
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from normfuse import catalog
+from normfuse.kernels.compiler import Parameter, leaves
+
+TARGET = catalog.Target("sm_90")
+BUILDER = interpreter.interpreter_builder
+SCALARS = {"i32": ("i", tl.int32, np.int32), "i64": ("q", tl.int64, np.int64)}
+SCALARS["fp32"] = "f", tl.float32, np.float32
+FLOATS = {
+    tl.float32: torch.float32,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e5: torch.float8_e5m2,
+}
+
+# The interpreter is one global machine. A rank that waits lends it to the others.
+_TURN = threading.Lock()
+
+
+def _convert_float(data, source, target, rounding):
+    """Triton's own truncates bf16 and misrounds FP8."""
+    raw = torch.from_numpy(np.ascontiguousarray(data).reshape(-1).view(np.uint8).copy())
+    values = raw.view(FLOATS[source]).float()
+    if target.primitive_bitwidth == 8:
+        largest = torch.finfo(FLOATS[target]).max
+        values = values.clamp(-largest, largest)
+    bits = values.to(FLOATS[target]).view(torch.uint8).numpy()
+    return bits.view(f"uint{target.primitive_bitwidth}").reshape(np.shape(data))
+
+
+def _fma(x, y, z):
+    """Triton's own rounds the product."""
+    exact = x.data.astype(np.float64) * y.data + z.data
+    return interpreter.TensorHandle(exact.astype(np.float32), z.dtype.scalar)
+
+
+def _scalar(value, kind):
+    _, dtype, array_type = SCALARS[kind]
+    return tl.tensor(interpreter.TensorHandle(np.array([value], array_type), dtype), dtype)
+
+
+def nanoseconds():
+    place = BUILDER.grid_dim, BUILDER.grid_idx
+    _TURN.release()
+    time.sleep(0.002)
+    _TURN.acquire()
+    BUILDER.grid_dim, BUILDER.grid_idx = place
+    return _scalar(time.monotonic_ns(), "i64")
+
+
+@cache
+def _prepare():
+    interpreter._convert_float = _convert_float
+    BUILDER.create_fma = _fma
+    interpreter._patch_lang(_scalar)  # it patches the modules that the function can see
+    interpreter._patch_lang(tl.standard.sum.fn)
+    # Triton would patch its language again at every call, which is most of its running time.
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+
+
+def _argument(parameter, value):
+    if not isinstance(parameter, Parameter):
+        parts = [_argument(*pair) for pair in zip(parameter, value, strict=True)]
+        return getattr(type(parameter), "_make", tuple)(parts)
+    # The compiler takes these promises on trust, so a launcher that breaks one corrupts data.
+    assert parameter.multiple == 1 or value % parameter.multiple == 0, (parameter, value)
+    if parameter.type in SCALARS:
+        return _scalar(value, parameter.type)
+    dtype = tl.str_to_ty(parameter.type, None)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], np.uint64), dtype), dtype)
+
+
+def unpack(parameters, block):
+    """A kernel's arguments, from the bytes that a driver receives."""
+    codes = [SCALARS.get(leaf.type, "Q")[0] for _, leaf in leaves(parameters)]
+    *flat, first_scratch, second_scratch = struct.unpack("@" + "".join(codes) + "QQ", block)
+    assert first_scratch == second_scratch == 0
+    values = iter(flat)
+
+    def build(tree):
+        if isinstance(tree, Parameter):
+            return next(values)
+        return getattr(type(tree), "_make", tuple)([build(branch) for branch in tree])
+
+    return build(parameters)
+
+
+def run(kernel, programs, arguments):
+    setup = dataclasses.replace(catalog.setup(kernel.variant, TARGET), pdl=False)
+    with _TURN, np.errstate(all="ignore"):
+        _prepare()
+        converted = _argument(kernel.parameters, arguments)
+        for program in range(programs):
+            BUILDER.set_grid_dim(programs, 1, 1)
+            BUILDER.set_grid_idx(program, 0, 0)
+            kernel.function(*converted, setup)
