@@ -46,3 +46,17 @@ set_target_properties(normfuse PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILIT
 install(TARGETS normfuse LIBRARY DESTINATION lib)
 install(FILES ${generated}/manifest.json DESTINATION lib RENAME normfuse.json)
 install(DIRECTORY csrc/include/ DESTINATION include)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(normfuse-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES cmake/normfuse-config.cmake ${PROJECT_BINARY_DIR}/normfuse-config-version.cmake
+        DESTINATION lib/cmake/normfuse)
+
+# A wheel finds TVM-FFI beside it in site-packages. Any other install takes a copy, to stand alone.
+if(NOT SKBUILD)
+  install(FILES ${tvm_ffi_dir}/lib/libtvm_ffi.so DESTINATION lib)
+  foreach(header dlpack/dlpack.h tvm/ffi/c_api.h tvm/ffi/extra/c_env_api.h)
+    cmake_path(GET header PARENT_PATH folder)
+    install(FILES ${tvm_ffi_dir}/include/${header} DESTINATION include/${folder})
+  endforeach()
+endif()

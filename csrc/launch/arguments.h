@@ -95,18 +95,21 @@ int guarded(Body body) noexcept {
   return -1;
 }
 
-// Defines an exported function whose body sees `arguments` and `result`.
-#define NORMFUSE_EXPORT(name, fewest, most)                               \
-  static void export_##name(Arguments& arguments, TVMFFIAny* result);     \
-  extern "C" __attribute__((visibility("default"))) int __tvm_ffi_##name( \
-      void*, const TVMFFIAny* values, int32_t count, TVMFFIAny* result) { \
-    return guarded([&] {                                                  \
-      Arguments arguments(values, count);                                 \
-      arguments.expect_count(#name, fewest, most);                        \
-      export_##name(arguments, result);                                   \
-    });                                                                   \
-  }                                                                       \
-  static void export_##name([[maybe_unused]] Arguments& arguments,        \
+// Defines an exported function whose body sees `arguments` and `result`. TVM-FFI looks up its
+// first name, and C++ hosts link to its second.
+#define NORMFUSE_EXPORT(name, fewest, most)                                                      \
+  static void export_##name(Arguments& arguments, TVMFFIAny* result);                            \
+  extern "C" __attribute__((visibility("default"))) int __tvm_ffi_##name(                        \
+      void*, const TVMFFIAny* values, int32_t count, TVMFFIAny* result) {                        \
+    return guarded([&] {                                                                         \
+      Arguments arguments(values, count);                                                        \
+      arguments.expect_count(#name, fewest, most);                                               \
+      export_##name(arguments, result);                                                          \
+    });                                                                                          \
+  }                                                                                              \
+  extern "C" [[gnu::visibility("default"), gnu::alias("__tvm_ffi_" #name)]] int normfuse_##name( \
+      void*, const TVMFFIAny*, int32_t, TVMFFIAny*);                                             \
+  static void export_##name([[maybe_unused]] Arguments& arguments,                               \
                             [[maybe_unused]] TVMFFIAny* result)
 
 }  // namespace normfuse

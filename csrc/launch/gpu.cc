@@ -8,7 +8,6 @@
 namespace normfuse {
 namespace {
 
-constexpr int kMaxDevices = 64;
 constexpr int kNativeKernels = static_cast<int>(Native::kCount) * 3;
 
 constexpr const char* kFormatNames[] = {"Bf16", "Fp16", "Fp32"};

@@ -8,6 +8,7 @@ namespace normfuse {
 constexpr int kAbiVersion = 1;
 constexpr int kMaxWidth = 1 << 20;
 constexpr int kMaxRanks = 16;
+constexpr int kMaxDevices = 64;
 constexpr int kScaleBlock = 128;
 
 enum Flag : uint32_t {

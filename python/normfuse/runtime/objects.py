@@ -38,6 +38,17 @@ def manifest() -> dict[str, dict[str, Any]]:
         raise ObjectError(f"The manifest beside {path} is unreadable ({error}). {CURE}") from error
 
 
+def cmake_dir() -> Path:
+    """The folder to give CMake as normfuse_DIR."""
+    path = find()
+    if path is None:
+        raise ObjectError(
+            "This install of normfuse has no compiled object, and so no CMake package. "
+            "Reinstall it without NORMFUSE_OBJECTS=OFF."
+        )
+    return path.parent / "cmake" / "normfuse"
+
+
 def _expect_whole(path: Path) -> None:
     """The loader maps a truncated file without complaint, and then dies of SIGBUS."""
     with path.open("rb") as file:

@@ -1,0 +1,6 @@
+cmake_minimum_required(VERSION 3.20)
+project(mock_host LANGUAGES CXX)
+find_package(normfuse REQUIRED)
+add_executable(host host.cc)
+target_compile_options(host PRIVATE -Wall -Wextra -Wpedantic -Werror)
+target_link_libraries(host PRIVATE normfuse::normfuse ${MOCK_DRIVER})
