@@ -64,8 +64,8 @@ def test_dual(device, quant2):
 
 
 def test_scale_layouts_hold_the_same_scales(device):
-    x = randn(5, 384, device=device)
-    x[:, ::128] = torch.arange(10, 25, device=device).view(5, 3)
+    x = torch.ones(5, 384, dtype=torch.bfloat16, device=device)
+    x[:, ::128] = torch.linspace(2, 4, 15, device=device).view(5, 3)
     by_column, by_row = (rms_norm_fp8(x, quant=Fp8(row_major=major)) for major in (False, True))
     assert (by_column.scales.stride(), by_row.scales.stride()) == ((1, 8), (3, 1))
     assert by_row.scales.unique().numel() == 15

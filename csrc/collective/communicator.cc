@@ -78,7 +78,7 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
           " workspaces");
   }
   for (int rank = 0; rank < limits.ranks; ++rank)
-    group.workspace[rank] = address(arguments, {"a workspace's address"}, 128);
+    group.workspace[rank] = address(arguments, {"a workspace's address"}, 64);
   group.inbox_packets = static_cast<uint32_t>(limits.inbox_bytes() / 16);
   while (group.wipe_mask < group.inbox_packets - 1) group.wipe_mask = 2 * group.wipe_mask + 1;
   group.staging_bytes = limits.staging_bytes();

@@ -57,7 +57,9 @@ def load_inputs(
     residual = x
     if S.residual:
         given = mask & has(job, abi.HAS_RESIDUAL)
-        residual = tl.load(address(job.residual, place, columns, S), given, -0.0)
+        # Adding -0 keeps the sign of a zero. Triton would make the literal a +0.
+        nothing = tl.full((1, 1), -(2**31), tl.int32).to(tl.float32, bitcast=True)
+        residual = tl.load(address(job.residual, place, columns, S), given, nothing)
     return x, residual
 
 

@@ -58,7 +58,7 @@ def fetch(
     group: tl.tuple, pointers: tl.tensor, sender: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     # Translating an address loses its alignment, and with it the wide loads, but for the hint.
-    hint: tl.constexpr = catalog.VECTOR if S.aligned else None
+    hint: tl.constexpr = 16 if S.aligned else None
     return iris.load(pointers, group.rank, sender, group.bases, mask=mask, other=0.0, hint=hint)
 
 

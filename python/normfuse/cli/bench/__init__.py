@@ -1,0 +1,106 @@
+"""Time the kernels in bf16 beside a copy of the same bytes, torch, and any peers at hand."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from normfuse import devices
+from normfuse.cli import info
+from normfuse.cli.bench import collectives, host, local, report
+from normfuse.cli.bench.peers import Peers
+from normfuse.cli.bench.timing import Case, Context, Result
+from normfuse.runtime import backends
+
+SUITES = {**local.SUITES, **host.SUITES, **collectives.SUITES}
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive integer")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(SUITES)
+    parser.add_argument(
+        "suites", nargs="*", metavar="suite", help=f"of {names}, or all (default: add)"
+    )
+    parser.add_argument("--rows", type=_positive, nargs="+", help="in place of a suite's own")
+    parser.add_argument("--widths", type=_positive, nargs="+", help="in place of a suite's own")
+    parser.add_argument("--ranks", type=_positive, nargs="+", default=[2, 4, 8], help="as streams")
+    parser.add_argument(
+        "--peers", type=Path, help="a TVM-FFI object of FlashInfer's and Quack's kernels"
+    )
+    parser.add_argument(
+        "--skip", nargs="+", default=[], metavar="NAME", help="contenders, such as torch.compile"
+    )
+    parser.add_argument("--json", type=Path, help="write every figure to this file")
+    parser.add_argument("--plot", type=Path, help="draw the first suite in this image file")
+
+
+def _suites(arguments: argparse.Namespace) -> list[str]:
+    if "RANK" in os.environ:  # under torchrun
+        return ["link"]
+    names: list[str] = arguments.suites or ["add"]
+    if names == ["all"]:
+        return [name for name in SUITES if name != "link"]
+    for name in names:
+        if name not in SUITES:
+            raise ValueError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
+    return names
+
+
+def _measure(suite: str, cases: Iterator[Case], context: Context, speaks: bool) -> list[Result]:
+    results = []
+    for case in cases:
+        if speaks:
+            print(f"{suite}: timing {case.label}", file=sys.stderr, flush=True)
+        results.append(Result(suite, case.label, case.group, context.measure(case)))
+    return results
+
+
+def run(arguments: argparse.Namespace) -> int:
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # for ranks that are streams
+    suites, speaks = _suites(arguments), os.environ.get("RANK", "0") == "0"
+    if arguments.plot and find_spec("matplotlib") is None:
+        raise RuntimeError("--plot needs matplotlib: pip install matplotlib")
+    for path in (arguments.json, arguments.plot):
+        if path is not None and not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    device = devices.resolve(None)
+    shapes = arguments.rows, arguments.widths, arguments.ranks
+    context = Context(device, Peers(arguments.peers, device), *shapes, set(arguments.skip))
+    backend = backends.choose(device).backend
+
+    results: list[Result] = []
+    with torch.no_grad():
+        for suite in suites:
+            measured = _measure(suite, SUITES[suite](context), context, speaks)
+            results += measured
+            if speaks:
+                print(f"\n{suite}: microseconds a call on {info.describe(device)}, path {backend}")
+                print(report.table(measured), flush=True)
+    if not speaks:
+        return 0
+    for name, problem in context.problems.items():
+        print(f"{name} did not run everywhere: {problem}")
+    if arguments.json:
+        run_facts = {
+            "device": info.describe(device),
+            "backend": backend,
+            "versions": info.versions(),
+        }
+        figures = {"unit": "us", "results": [result._asdict() for result in results]}
+        arguments.json.write_text(json.dumps(run_facts | figures, indent=1) + "\n")
+    if arguments.plot:
+        first = [result for result in results if result.suite == suites[0]]
+        report.plot(first, info.describe(device), arguments.plot)
+    return 0

@@ -1,0 +1,195 @@
+"""The suites of the collectives: with ranks as streams on one GPU, and as processes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import normfuse
+from normfuse import Communicator, devices
+from normfuse.cli.bench.peers import EPS, FLASHINFER
+from normfuse.cli.bench.timing import (
+    CALLS_PER_GRAPH,
+    OURS,
+    Case,
+    Context,
+    Step,
+    time_graphs,
+    time_on_host,
+)
+from normfuse.comm.call import balanced_split
+from normfuse.testing import local_ranks
+
+ALGORITHMS = {"always push": 1 << 40, "never push": 0}
+Steps = Callable[[Context, Communicator, int, int], tuple[Step, Step]]
+
+
+def _all_reduce(context: Context, comm: Communicator, rows: int, width: int) -> tuple[Step, Step]:
+    """(fused, unfused), on one rank's buffers."""
+    (x, residual, y, total), weight = context.random(4, rows, width), context.random(width)
+    fused = partial(comm.all_reduce_rms_norm, x, residual, weight, out=y, residual_out=total)
+    norm = partial(normfuse.add_rms_norm, y, residual, weight, out=y, residual_out=total)
+    return fused, lambda: (comm.all_reduce(x, out=y), norm())
+
+
+def _reduce_scatter(
+    context: Context, comm: Communicator, rows: int, width: int
+) -> tuple[Step, Step]:
+    own = balanced_split(rows, comm.world_size)[comm.rank]
+    x, weight = context.random(rows, width), context.random(width)
+    residual, y, total = context.random(3, own, width)
+    fused = partial(comm.reduce_scatter_rms_norm, x, residual, weight, out=y, residual_out=total)
+    norm = partial(normfuse.add_rms_norm, y, residual, weight, out=y, residual_out=total)
+    return fused, lambda: (comm.reduce_scatter(x, out=y), norm())
+
+
+def _all_gather(context: Context, comm: Communicator, rows: int, width: int) -> tuple[Step, Step]:
+    counts, parts = balanced_split(rows, comm.world_size), [1536, 512, width - 2048]
+    x, gathered = context.random(counts[comm.rank], width), context.random(rows, width)
+    (x1, x2, _), (w1, w2, _) = gathered.split(parts, 1), context.random(width).split(parts)
+    outputs: dict[str, Any] = {
+        "out1": context.random(rows, 1536),
+        "out2": context.random(rows, 512),
+    }
+    fused = partial(
+        comm.all_gather_dual_rms_norm, x, w1, w2, counts=counts, out=gathered, **outputs
+    )
+    norm = partial(normfuse.dual_rms_norm, x1, w1, x2, w2, **outputs)
+    return fused, lambda: (comm.all_gather(x, counts=counts, out=gathered), norm())
+
+
+def _calls(rows: int) -> int:
+    return CALLS_PER_GRAPH if rows <= 64 else 10
+
+
+def _time_ranks(comms: Sequence[Communicator], steps: Sequence[Step], rows: int) -> float:
+    microseconds = time_graphs([[step] for step in steps], _calls(rows))
+    for comm in comms:
+        comm.check()
+    return microseconds
+
+
+def _time_flashinfer(
+    context: Context, function: Any, n: int, rows: int, width: int, pdl: bool
+) -> float:
+    """Its table has each rank's two-shot buffer, then flags, then one-shot slots, then counters."""
+    slot = n * rows * width * 2
+    sizes_and_fills = (slot // 2, 0), (n * 256, 0), (3 * slot // 4, -(2**31))  # -0 is "empty"
+    memory = [
+        torch.full((size,), fill, dtype=torch.int32, device=context.device)
+        for size, fill in sizes_and_fills
+        for _ in range(n)
+    ]
+    counters = torch.zeros(n, 32, dtype=torch.int32, device=context.device)
+    counters[:, 3] = slot
+
+    def step(rank: int) -> list[Step]:
+        table = torch.tensor(
+            [t.data_ptr() for t in (*memory, counters[rank])], device=context.device
+        )
+        (x, residual, y, total), weight = context.random(4, rows, width), context.random(width)
+        return [partial(function, table, rank, x, residual, weight, y, total, EPS, True, pdl)]
+
+    return time_graphs([step(rank) for rank in range(n)], CALLS_PER_GRAPH)
+
+
+def _stream_cases(
+    context: Context, name: str, make_steps: Steps, usual: dict[int, Sequence[int]], with_peer: bool
+) -> Iterator[Case]:
+    if not context.on_gpu:
+        context.problems[name] = "ranks as streams need a GPU"
+        return
+    for n in context.ranks:
+        for rows, width in context.shapes(usual):
+            with ExitStack() as stack:
+                comms = [
+                    stack.enter_context(c) for c in local_ranks(n, max_tokens=rows, hidden=width)
+                ]
+                fused, unfused = zip(
+                    *(make_steps(context, c, rows, width) for c in comms), strict=True
+                )
+                contenders: list[tuple[str, Callable[[], float]]] = [
+                    (OURS, partial(_time_ranks, comms, fused, rows)),
+                    (
+                        "unfused",
+                        partial(_time_unfused, context, make_steps, comms, unfused, rows, width),
+                    ),
+                ]
+                # Its blocks spin with no timeout, so all of them must fit on the GPU at once.
+                for f in context.peers.exported("flashinfer_allreduce") if with_peer else []:
+                    if n in (2, 4, 8) and n * rows <= 64:
+                        measure = partial(_time_flashinfer, context, f, n, rows, width)
+                        contenders += [(FLASHINFER, partial(measure, pdl)) for pdl in (False, True)]
+                yield Case(f"{name}, {n} ranks, {rows} x {width}", name, contenders)
+
+
+def _time_unfused(
+    context: Context,
+    make_steps: Steps,
+    comms: Sequence[Communicator],
+    steps: Sequence[Step],
+    rows: int,
+    width: int,
+) -> float:
+    # Load each rank's norm kernel first, through a lone rank: a load could wait on a spinning one.
+    with local_ranks(1, max_tokens=rows, hidden=width)[0] as alone:
+        for own in {rows, *balanced_split(rows, len(comms))}:
+            make_steps(context, alone, own, width)[1]()
+    return _time_ranks(comms, steps, rows)
+
+
+def all_reduce(context: Context) -> Iterator[Case]:
+    usual: dict[int, Sequence[int]] = dict.fromkeys((4096, 7168), (1, 2, 4, 8))
+    return _stream_cases(context, "all-reduce", _all_reduce, usual, True)
+
+
+def fusion(context: Context) -> Iterator[Case]:
+    rows = 8, 64, 512, 4096
+    yield from _stream_cases(context, "all-reduce", _all_reduce, {7168: rows}, False)
+    yield from _stream_cases(context, "reduce-scatter", _reduce_scatter, {7168: rows}, False)
+    if min(context.widths or [2048]) >= 2048:
+        yield from _stream_cases(context, "all-gather", _all_gather, {2112: rows}, False)
+
+
+def _library_all_reduce(x: Tensor, residual: Tensor, weight: Tensor) -> None:
+    dist.all_reduce(x)
+    normfuse.add_rms_norm(x, residual, weight, out=x, residual_out=residual)
+
+
+def link(context: Context) -> Iterator[Case]:
+    """Under torchrun: each algorithm beside torch.distributed + norm, to set push_limit from."""
+    nccl = context.on_gpu and torch.cuda.device_count() > 1
+    dist.init_process_group("nccl" if nccl else "gloo")
+    usual: dict[int, Sequence[int]] = dict.fromkeys((4096, 7168), tuple(2**i for i in range(13)))
+
+    def measure(step: Step, rows: int) -> float:
+        if nccl:
+            return time_graphs([[step]], _calls(rows))
+        return time_on_host(lambda: (step(), devices.synchronize(context.device)), 1)
+
+    def ours(rows: int, width: int, push_limit: int | None) -> float:
+        with Communicator(max_tokens=rows, hidden=width, timeout=60, push_limit=push_limit) as comm:
+            microseconds = measure(_all_reduce(context, comm, rows, width)[0], rows)
+            comm.check()
+        return microseconds
+
+    for rows, width in context.shapes(usual):
+        baseline = partial(
+            _library_all_reduce, *context.random(2, rows, width), context.random(width)
+        )
+        contenders: list[tuple[str, Callable[[], float]]] = [
+            (OURS, partial(ours, rows, width, None))
+        ]
+        contenders += [
+            (name, partial(ours, rows, width, limit)) for name, limit in ALGORITHMS.items()
+        ]
+        contenders.append((f"{dist.get_backend()} + norm", partial(measure, baseline, rows)))
+        yield Case(f"{rows} x {width} ({rows * width * 2} bytes)", "all-reduce", contenders)
+    dist.destroy_process_group()
+
+
+SUITES = {"all-reduce": all_reduce, "fusion": fusion, "link": link}

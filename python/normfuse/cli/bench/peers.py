@@ -1,0 +1,126 @@
+"""FlashInfer, Quack and Liger behind common signatures: installed, or from a prebuilt object.
+
+A peer that offers several kernels is listed once for each, and keeps its best time.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm_ffi
+from torch import Tensor
+
+EPS = 1e-6
+FLASHINFER, QUACK, LIGER = "FlashInfer", "Quack", "Liger"
+Contenders = Iterator[tuple[str, Callable[..., Any]]]
+
+# The grid that Quack's backward pass picks on an H100, for each width.
+QUACK_BACKWARD_BLOCKS = {2048: 528, 4096: 264, 7168: 132}
+
+
+@cache
+def _lazy(path: str) -> Callable[..., Any]:
+    """Imports at the first call, so that a broken install counts as that peer's failure."""
+    module, _, name = path.rpartition(".")
+    return lambda *arguments, **options: getattr(import_module(module), name)(*arguments, **options)
+
+
+class Peers:
+    def __init__(self, path: Path | None, device: torch.device) -> None:
+        if path is not None and not path.is_file():
+            raise ValueError(f"--peers names {path}, which is not a file")
+        on_gpu = device.type == "cuda"
+        self._object = tvm_ffi.load_module(str(path.resolve())) if path and on_gpu else None
+        self._has = {
+            name for name in ("flashinfer", "quack", "liger_kernel") if on_gpu and find_spec(name)
+        }
+
+    def exported(self, *names: str) -> list[Any]:
+        """Those of the functions that the object has."""
+        module = self._object
+        return [module[name] for name in names if module and module.implements_function(name)]
+
+    def add(self, width: int) -> Contenders:
+        """(x, residual, weight), in place where the peer can."""
+        for f in self.exported(f"flashinfer_add_{width}", f"flashinfer_add_pdl_{width}"):
+            yield FLASHINFER, lambda x, r, w, f=f: f(x, r, w, len(x), EPS)
+        for f in self.exported(f"quack_add_{width}"):
+            yield QUACK, lambda x, r, w, f=f: f(x, w, None, r, x, r, None, None, EPS)
+        if "flashinfer" in self._has:
+            yield (
+                FLASHINFER,
+                lambda x, r, w: _lazy("flashinfer.norm.fused_add_rmsnorm")(x, r, w, EPS, True),
+            )
+        if "quack" in self._has:
+            yield (
+                QUACK,
+                lambda x, r, w: _lazy("quack.rmsnorm.rmsnorm_fwd")(x, w, residual=r, eps=EPS),
+            )
+        if "liger_kernel" in self._has:
+            forward = _lazy("liger_kernel.ops.fused_add_rms_norm.fused_add_rms_norm_forward")
+            yield LIGER, lambda x, r, w: forward(x, r, w, EPS, 0.0, "gemma")
+
+    def norm(self, width: int) -> Contenders:
+        """(x, weight, out)"""
+        for f in self.exported(f"flashinfer_norm_{width}", f"flashinfer_norm_pdl_{width}"):
+            yield FLASHINFER, lambda x, w, y, f=f: f(x, w, y, len(x), EPS)
+        for f in self.exported(f"flashinfer_serve_{width}", f"flashinfer_serve_pdl_{width}"):
+            yield FLASHINFER, lambda x, w, y, f=f: f(x, w, y, EPS)
+        for f in self.exported(f"quack_norm_{width}"):
+            yield QUACK, lambda x, w, y, f=f: f(x, w, None, None, y, None, None, None, EPS)
+        if "flashinfer" in self._has:
+            yield FLASHINFER, lambda x, w, y: _lazy("flashinfer.norm.rmsnorm")(x, w, EPS, y, True)
+        if "quack" in self._has:
+            yield QUACK, lambda x, w, y: _lazy("quack.rmsnorm.rmsnorm_fwd")(x, w, eps=EPS)
+        if "liger_kernel" in self._has:
+            forward = _lazy("liger_kernel.ops.rms_norm.rms_norm_forward")
+            yield LIGER, lambda x, w, y: forward(x, w, EPS, 0.0, "gemma", None)
+
+    def add_fp8(self) -> Contenders:
+        """(values, scales, y, x, residual, weight)"""
+        functions = self.exported("flashinfer_add_fp8")
+        if "flashinfer" in self._has:
+            functions.append(_lazy("flashinfer.norm.fused_add_rmsnorm_fp8_block_quant"))
+        for f in functions:
+            for pdl in (False, True):
+                yield FLASHINFER, lambda *tensors, f=f, pdl=pdl: f(*tensors, EPS, pdl)
+
+    def backward(self, width: int) -> Contenders:
+        """(d_out, d_residual_out, saved, weight, rstd, d_x), the weight's gradient included."""
+        blocks = QUACK_BACKWARD_BLOCKS.get(width)
+        for f in self.exported(f"quack_add_bwd_{width}") if blocks else []:
+            partial = torch.empty(blocks or 0, width, device="cuda")
+
+            def quack(*tensors: Tensor, f: Any = f, partial: Tensor = partial) -> Tensor:
+                dy, dr, u, w, rstd, dx = tensors
+                f(u, w, dy, dr, rstd, None, dx, partial, None, None, blocks)
+                return partial.sum(0)
+
+            yield QUACK, quack
+        if "quack" in self._has:
+            yield (
+                QUACK,
+                lambda dy, dr, u, w, rstd, dx: _lazy("quack.rmsnorm.rmsnorm_bwd")(
+                    u, w, dy, rstd, dr
+                ),
+            )
+        if "liger_kernel" in self._has:
+            backward = _lazy("liger_kernel.ops.fused_add_rms_norm.fused_add_rms_norm_backward")
+            forward = _lazy("liger_kernel.ops.fused_add_rms_norm.fused_add_rms_norm_forward")
+
+            @cache
+            def settings() -> tuple[Any, ...]:
+                row = torch.ones(1, width, dtype=torch.bfloat16, device="cuda")
+                *tiling, casting = forward(row, row, row[0], EPS, 0.0, "gemma")[3:]
+                return casting, *tiling
+
+            yield (
+                LIGER,
+                lambda dy, dr, u, w, rstd, dx: backward(
+                    dy, dr, u, w, rstd, 0.0, *settings(), False
+                ),
+            )

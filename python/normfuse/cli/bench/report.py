@@ -1,0 +1,81 @@
+"""Results as a table and as a plot."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+from normfuse.cli.bench.peers import FLASHINFER, LIGER, QUACK
+from normfuse.cli.bench.timing import COPY, OURS, Result
+
+
+def _contenders(results: Sequence[Result]) -> list[str]:
+    return list(dict.fromkeys(name for result in results for name in result.times))
+
+
+def _speedups(results: Sequence[Result], rivals: Sequence[str]) -> list[float]:
+    """Over the fastest of the rivals, in each case that any of them ran."""
+    return [
+        min(theirs) / result.times[OURS]
+        for result in results
+        if OURS in result.times
+        and (theirs := [result.times[name] for name in rivals if name in result.times])
+    ]
+
+
+def _summary(results: Sequence[Result]) -> list[str]:
+    lines = []
+    for group in dict.fromkeys(result.group for result in results):
+        cases = [result for result in results if result.group == group]
+        names = [name for name in _contenders(cases) if name != OURS]
+        teams = [
+            team
+            for team in ([FLASHINFER, QUACK], [FLASHINFER, QUACK, LIGER])
+            if set(team) <= set(names)
+        ]
+        for rivals in [*teams, *([name] for name in names)]:
+            if speedups := _speedups(cases, rivals):
+                lines.append(
+                    f"{group}: {geometric_mean(speedups):.3f}x {' or '.join(rivals)} "
+                    f"(geometric mean of {len(speedups)}; least {min(speedups):.3f}x)"
+                )
+    return lines
+
+
+def table(results: Sequence[Result]) -> str:
+    names = _contenders(results)
+    rows = [["", *names]]
+    for result in results:
+        cells = [f"{result.times[name]:.2f}" if name in result.times else "-" for name in names]
+        rows.append([result.label, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return "\n".join(lines + _summary(results))
+
+
+def plot(results: Sequence[Result], device: str, path: Path) -> None:
+    """The first group of cases, with one marker for each contender."""
+    from matplotlib.figure import Figure
+
+    if not results:
+        raise ValueError("there are no results to plot")
+    cases = [result for result in results if result.group == results[0].group]
+    figure = Figure(figsize=(9, 3.8), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    styles = {
+        OURS: {"color": "crimson", "linewidth": 2.5},
+        COPY: {"color": "gray", "linestyle": ":"},
+    }
+    for name, marker in zip(_contenders(cases), "os^vDP.X*", strict=False):
+        times = [case.times.get(name, float("nan")) for case in cases]
+        axes.plot(
+            [case.label for case in cases], times, marker=marker, label=name, **styles.get(name, {})
+        )  # type: ignore[arg-type]
+    axes.set(
+        title=f"{cases[0].suite}, {cases[0].group}: {device}",
+        ylabel="microseconds (lower is better)",
+    )
+    axes.set_ylim(bottom=0)
+    axes.tick_params(axis="x", labelrotation=60)
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    figure.savefig(path)
