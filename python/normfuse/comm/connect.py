@@ -17,10 +17,13 @@ from normfuse import abi, checks, devices
 from normfuse.comm import heap, iris, native
 from normfuse.comm.call import Settings, Transport, default_push_limit
 from normfuse.comm.distributed import TorchTransport
+from normfuse.comm.errors import CollectiveError
 from normfuse.comm.rendezvous import Rendezvous
 
 TRANSPORTS = ("auto", "native", "iris", "torch")
 WORKSPACE_BYTES = {"native": native.workspace_bytes, "iris": iris.workspace_bytes}
+# Ranks reach a constructor at very different times, so a shorter timeout applies only to calls.
+LEAST_PATIENCE = 30.0
 KERNEL_TRANSPORTS: dict[str, Callable[[Settings, heap.Slab], Transport]] = {
     "native": native.NativeTransport,
     "iris": iris.IrisTransport,
@@ -105,6 +108,7 @@ def _report(wishes: Wishes, group: dist.ProcessGroup, device: torch.device) -> d
         if device.type == "cuda"
         else None,
         "iris_heap": None in found.values() and heap.iris_can_allocate(group, device),
+        "symmetric_slabs": heap.symmetric_slabs_made,
     }
 
 
@@ -134,8 +138,13 @@ def _allocators(
 ) -> list[Callable[[], heap.Slab]]:
     if len(reports) == 1:
         return [lambda: heap.on_one_device(size, device, 1)[0]]
-    shares_gpu = len({report["gpu"] for report in reports}) < len(reports)
-    symmetric = partial(heap.from_symmetric_memory, size, device, group, shares_gpu)
+
+    def symmetric() -> heap.Slab:
+        if len({report["symmetric_slabs"] for report in reports}) > 1:
+            raise RuntimeError("torch symmetric memory needs ranks that have used it equally often")
+        shares_gpu = len({report["gpu"] for report in reports}) < len(reports)
+        return heap.from_symmetric_memory(size, device, group, shares_gpu)
+
     if all(report["iris_heap"] for report in reports):
         return [partial(heap.from_iris, size, device), symmetric]
     return [symmetric]
@@ -175,15 +184,15 @@ def connect(
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError("group must be a process group that this process belongs to")
-    # Ranks reach this point at very different times, so a short timeout applies only to calls.
-    patience = max(timeout, 30) if isinstance(timeout, float | int) and timeout <= 1e9 else 30
-    meeting = Rendezvous(group)
+    meeting, patience = Rendezvous(group), LEAST_PATIENCE
     try:
         check_wishes(wishes, timeout)
+        patience = max(timeout, patience)
         device = devices.resolve(device)
         report = _report(wishes, group, device)
     except Exception as error:
-        meeting.exchange({"error": str(error)}, patience)
+        with suppress(CollectiveError):  # this rank's own fault is the better report
+            meeting.exchange({"error": str(error)}, patience)
         raise
     reports = meeting.exchange(report, patience)
     _expect_agreement(reports)
@@ -192,23 +201,18 @@ def connect(
     settings = settle(wishes, group.rank(), group.size(), device, timeout, sms)
     fallback = TorchTransport(settings, group, meeting)
     reasons: list[str] = []
-    for name in (
-        KERNEL_TRANSPORTS
-        if wishes.transport == "auto"
-        else KERNEL_TRANSPORTS.keys() & {wishes.transport}
-    ):
-        problem = _common_problem(name, reports)
-        if problem is None:
-            for allocate in _allocators(WORKSPACE_BYTES[name](settings), device, group, reports):
-                opened = _open(name, settings, allocate, meeting, patience)
-                if not isinstance(opened, str):
-                    transport, slab = opened
-                    reason = "; ".join([*reasons, f"peer memory from {slab.source}"])
-                    return Connection(settings, name, reason, transport, slab, fallback)
-                problem = opened
-        reasons.append(f"not {name}: {problem}")
+    for name in [name for name in KERNEL_TRANSPORTS if wishes.transport in ("auto", name)]:
+        if problem := _common_problem(name, reports):
+            reasons.append(f"not {name}: {problem}")
+            continue
+        for allocate in _allocators(WORKSPACE_BYTES[name](settings), device, group, reports):
+            opened = _open(name, settings, allocate, meeting, patience)
+            if not isinstance(opened, str):
+                transport, slab = opened
+                reason = "; ".join([*reasons, f"peer memory from {slab.source}"])
+                return Connection(settings, name, reason, transport, slab, fallback)
+            reasons.append(f"{name} transport: {opened}")
+    reason = "; ".join(reasons) or "it was asked for"
     if wishes.transport in KERNEL_TRANSPORTS:
-        raise RuntimeError(f"the {wishes.transport} transport cannot serve this group: {problem}")
-    return Connection(
-        settings, "torch", "; ".join(reasons) or "it was asked for", fallback, None, None
-    )
+        raise RuntimeError(f"the {wishes.transport} transport cannot serve this group; {reason}")
+    return Connection(settings, "torch", reason, fallback, None, None)

@@ -19,6 +19,11 @@ from normfuse.comm.rendezvous import Rendezvous
 from normfuse.runtime.eager import run_norms
 
 
+def _bytes(rows: Tensor) -> Tensor:
+    """A contiguous tensor of one element or none may have any strides, which view() refuses."""
+    return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
+
+
 class TorchTransport:
     def __init__(self, settings: Settings, group: dist.ProcessGroup, meeting: Rendezvous) -> None:
         self._settings, self._group, self._meeting = settings, group, meeting
@@ -48,31 +53,31 @@ class TorchTransport:
         if others:
             raise CollectiveError(dict.fromkeys(others, abi.RANK_DISAGREES))
 
+    def _carrier(self, device: torch.device) -> torch.device:
+        """Where the group's backends can exchange rows: gloo on the CPU, and NCCL on a GPU."""
+        if self._backends.get(device.type, "gloo") != "gloo":
+            return device
+        return torch.device("cpu") if "cpu" in self._backends else self._settings.device
+
     def _exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send sent[r] consecutive rows to each rank r, and return what arrives in rank order."""
-        on_gpu = (
-            self._backends.get(rows.device.type, "gloo") != "gloo" or "cpu" not in self._backends
-        )
-        carrier = (
-            torch.device("cpu")
-            if not on_gpu
-            else rows.device
-            if rows.is_cuda
-            else self._settings.device
-        )
-        outgoing = rows.to(carrier).contiguous().view(-1).view(torch.uint8)
+        outgoing = rows.to(self._carrier(rows.device)).contiguous()
+        incoming = outgoing.new_empty(sum(received), rows.shape[1])
         row_bytes = rows.shape[1] * rows.element_size()
-        incoming = outgoing.new_empty(sum(received) * row_bytes)
         ins, outs = ([count * row_bytes for count in counts] for counts in (received, sent))
         try:
-            work = dist.all_to_all_single(incoming, outgoing, ins, outs, self._group, async_op=True)
-            # A timeout would make NCCL block the host. Its own watchdog bounds that wait.
-            work.wait() if on_gpu else work.wait(timedelta(seconds=self._settings.timeout))
+            work = dist.all_to_all_single(
+                _bytes(incoming), _bytes(outgoing), ins, outs, self._group, async_op=True
+            )
+            if outgoing.is_cpu:
+                work.wait(timedelta(seconds=self._settings.timeout))
+            else:  # a timeout would make NCCL block the host; its own watchdog bounds this wait
+                work.wait()
         except RuntimeError as error:
             # This raises, with their names, if any ranks are gone.
             self._meeting.exchange("still here", 2 * self._settings.timeout)
             raise CollectiveError({self._settings.rank: abi.RANK_MISSING}) from error
-        return incoming.view(rows.dtype).view(sum(received), rows.shape[1]).to(rows.device)
+        return incoming.to(rows.device)
 
     def _scatter_sum(self, x: Tensor, counts: Sequence[int]) -> Tensor:
         ranks, own = len(counts), counts[self._settings.rank]

@@ -18,6 +18,11 @@ class Slab:
     release: Callable[[], object]
 
 
+# torch numbers its exchanges of symmetric memory by process, not by group. Ranks that have had
+# different numbers of them wait for each other under different keys, until the store times out.
+symmetric_slabs_made = 0
+
+
 @cache
 def iris_problem() -> str | None:
     """Why Iris cannot be imported, or None if it can."""
@@ -48,9 +53,8 @@ def from_iris(size: int, device: torch.device) -> Slab:
         context = iris.iris(heap_size=heap_size, allocator_type="vmem_chunked")
         local, addresses = context.allocate_symmetric(size, dtype=torch.uint8)
 
-    def release() -> None:
+    def release() -> None:  # it holds the context, which frees the heap if it is collected
         context.heap.close()
-        context.heap.allocator.close()
 
     return Slab("iris", local, addresses.tolist(), release)
 
@@ -60,12 +64,14 @@ def from_symmetric_memory(
 ) -> Slab:
     import torch.distributed._symmetric_memory as symmetric
 
+    global symmetric_slabs_made
     if shares_gpu:
         os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
     # Unlike symmetric.empty, this bypasses torch's pool, so that the memory is freed on close.
     allocate = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p
     with torch.cuda.device(device):
         local = allocate((size,), (1,), torch.uint8, device)
+        symmetric_slabs_made += 1
         held = [symmetric.rendezvous(local, group)]
     return Slab("torch symmetric memory", local, list(held[0].buffer_ptrs), held.clear)
 
