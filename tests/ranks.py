@@ -1,6 +1,9 @@
 """Drive several ranks: as streams on a GPU, as threads on the simulator, or as processes."""
 
 import multiprocessing
+import os
+import runpy
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -8,9 +11,27 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from normfuse.kernels.iris import layout
 from normfuse.testing import local_ranks
 
 ALGORITHMS = {"few rows": 1 << 40, "many rows": 0}  # the push_limit that forces each
+CYCLES_PER_SECOND = 1.7e9  # roughly; nothing depends on a delay's exact length
+
+
+def workspace(comm):
+    """A rank's workspace, as int64 words."""
+    return comm._channel._connection.slab.local.view(torch.int64)
+
+
+def calls_made(comm):
+    """(started, finished). Both kernel transports keep these counters in the same two words."""
+    words = workspace(comm)[[layout.TICKETS, layout.FINISHED]].tolist()
+    return tuple((word % 2**64) >> layout.TICKET_BITS for word in words)
+
+
+def set_calls_made(comm, number):
+    signed = ((number << layout.TICKET_BITS) + 2**63) % 2**64 - 2**63
+    workspace(comm)[[layout.TICKETS, layout.FINISHED]] = signed
 
 
 class Ranks:
@@ -19,6 +40,14 @@ class Ranks:
         self.n, self.device = n, self.comms[0].device
         self.on_gpu = self.device.type == "cuda"
         self.streams = [torch.cuda.Stream() if self.on_gpu else None for _ in range(n)]
+        self.delay(0)  # loads its kernel while no rank waits
+
+    def delay(self, seconds):
+        """Hold up the calling rank, and no other."""
+        if self.on_gpu:
+            torch.cuda._sleep(int(seconds * CYCLES_PER_SECOND))
+        else:
+            time.sleep(seconds)
 
     def _on_stream(self, step, rank):
         if not self.on_gpu:
@@ -41,6 +70,38 @@ class Ranks:
         self.synchronize()
         return results
 
+    def run_in_turn(self, steps, delay=lambda index, rank: 0):
+        """Every rank's steps, back to back, each after delay(index, rank) seconds.
+
+        On a GPU all ranks queue a step before any queues the next. A full queue, or a kernel that
+        has yet to load, then blocks the host only on work that can finish.
+        """
+
+        def run(indices):
+            def run_rank(comm, rank):
+                for index in indices:
+                    if seconds := delay(index, rank):
+                        self.delay(seconds)
+                    steps[index](comm, rank)
+
+            return run_rank
+
+        if not self.on_gpu:
+            self.run(run(range(len(steps))))
+            return
+        self.synchronize()
+        for index in range(len(steps)):
+            for rank in range(self.n):
+                self._on_stream(run([index]), rank)
+        self.synchronize()
+
+    def capture(self, step, ranks=None):
+        """A step that replays a CUDA graph of `step`."""
+        ranks = range(self.n) if ranks is None else ranks
+        graphs = self.run(lambda comm, rank: captured(lambda: step(comm, rank)), ranks)
+        by_rank = dict(zip(ranks, graphs, strict=True))
+        return lambda comm, rank: by_rank[rank].replay()
+
     def synchronize(self):
         if self.on_gpu:
             torch.cuda.synchronize()
@@ -54,9 +115,23 @@ class Ranks:
             comm.close()
 
 
-def _process_main(function, rank, n, port, arguments):
+def captured(work, **options):
+    """A graph of work() on the current stream, without torch.cuda.graph's garbage collection."""
+    graph = torch.cuda.CUDAGraph(**options)
+    graph.capture_begin(capture_error_mode="thread_local")
+    try:
+        work()
+    finally:
+        graph.capture_end()
+    return graph
+
+
+def _process_main(path, name, environment, rank, n, port, arguments):
+    os.environ.clear()  # the fork server has that of whichever test started it
+    os.environ.update(environment)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    function = runpy.run_path(path)[name]
     store = dist.TCPStore("127.0.0.1", port, is_master=False)
     dist.init_process_group(
         "gloo", store=store, rank=rank, world_size=n, timeout=timedelta(seconds=120)
@@ -67,23 +142,30 @@ def _process_main(function, rank, n, port, arguments):
 def spawn(function, n, *arguments, dead=(), timeout=300):
     """Run function(rank, n, *arguments) in n processes that share a gloo group.
 
-    It must be a module's top-level function. All must succeed, but for the `dead` ranks.
+    It must be a module's top-level function. All must succeed, but the `dead` ranks must be killed.
     """
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "normfuse"])
+    context.set_forkserver_preload(["torch", "pytest"])  # nothing that might start CUDA
+    # By path, since pytest's name for a test module need not be importable.
+    source = function.__code__.co_filename, function.__name__, dict(os.environ)
     processes = [
-        context.Process(target=_process_main, args=(function, rank, n, store.port, arguments))
+        context.Process(target=_process_main, args=(*source, rank, n, store.port, arguments))
         for rank in range(n)
     ]
     for process in processes:
         process.start()
+    expected = [-signal.SIGKILL if rank in dead else 0 for rank in range(n)]
     deadline = time.monotonic() + timeout
     try:
-        for process in processes:
-            process.join(max(0, deadline - time.monotonic()))
-        codes = [process.exitcode for process in processes]
+        while time.monotonic() < deadline:
+            codes = [process.exitcode for process in processes]
+            went_wrong = any(c not in (None, e) for c, e in zip(codes, expected, strict=True))
+            if went_wrong or None not in codes:
+                break
+            time.sleep(0.05)
     finally:
         for process in processes:
             process.kill()
-    assert [rank for rank, code in enumerate(codes) if code != 0] == list(dead), codes
+            process.join()
+    assert codes == expected

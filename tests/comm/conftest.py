@@ -1,10 +1,16 @@
 import pytest
 
-from ranks import Ranks
+from ranks import ALGORITHMS, Ranks
 
 
 @pytest.fixture(params=["native", "iris"])
 def transport(request):
+    return request.param
+
+
+@pytest.fixture(params=ALGORITHMS.values(), ids=list(ALGORITHMS))
+def push_limit(request):
+    """Runs the test once under each algorithm."""
     return request.param
 
 
