@@ -35,6 +35,7 @@ def gradients(
     d_out: Tensor | None,
     d_residual_out: Tensor | None,
     needs: tuple[bool, bool, bool],
+    may_share: bool = True,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of x, the residual and the weight, each None unless `needs` asks for it."""
     needs_x, needs_residual, needs_weight = needs
@@ -45,7 +46,8 @@ def gradients(
         return d_x, d_residual_out if needs_residual else None, None
 
     # Equal gradients are written once.
-    shared = needs_x and needs_residual and forward.multiplier == 1 and saved.dtype == forward.dtype
+    equal = forward.multiplier == 1 and saved.dtype == forward.dtype
+    shared = may_share and equal and needs_x and needs_residual
     wanted = (
         (abi.WANT_X if needs_x else 0)
         | (abi.WANT_RESIDUAL if needs_residual and not shared else 0)
@@ -81,9 +83,8 @@ def _norm_gradients(
 ) -> tuple[Tensor | None, ...]:
     saved, weight, rstd = ctx.saved_tensors
     needs = ctx.needs_input_grad[:3]
-    return *gradients(ctx.forward_call, saved, weight, rstd, d_out, d_residual_out, needs), *[
-        None
-    ] * 5
+    results = gradients(ctx.forward_call, saved, weight, rstd, d_out, d_residual_out, needs)
+    return *results, *[None] * 5
 
 
 def _save_dual(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
