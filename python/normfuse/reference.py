@@ -25,7 +25,7 @@ def _weighted(values: Tensor, weight: Tensor | None, offset: float) -> Tensor:
     return values if weight is None else values * (weight.float() + offset)
 
 
-def _normalize(x: Tensor, r: Request) -> Tensor:
+def normalize(x: Tensor, r: Request) -> Tensor:
     u = x.float() * r.multiplier
     if r.residual is not None:
         u = u + r.residual
@@ -65,7 +65,7 @@ def _quantize(y: Tensor, values: Tensor, r: Request) -> None:
 def norm(x: Tensor, request: Request) -> None:
     if x.numel() == 0:
         return
-    y = x if request.flags & abi.PASS_THROUGH else _normalize(x, request)
+    y = x if request.flags & abi.PASS_THROUGH else normalize(x, request)
     if request.values is not None:
         _quantize(y, request.values, request)
     if request.out is not None:

@@ -1,0 +1,1 @@
+"""One drop-in module for each outside API. They translate calls, and launch nothing themselves."""

@@ -1,0 +1,23 @@
+"""TokenSpeed's dual norm. The compiled object exports a function of the same name and arguments."""
+
+from torch import Tensor
+
+from normfuse.checks import expect_tensor
+from normfuse.norm import dual_rms_norm
+
+__all__ = ["rmsnorm_fused_parallel"]
+
+
+def rmsnorm_fused_parallel(
+    input1: Tensor,
+    weight1: Tensor,
+    output1: Tensor,
+    input2: Tensor,
+    weight2: Tensor,
+    output2: Tensor,
+    eps: float = 1e-6,
+    enable_pdl: bool = False,
+) -> None:
+    """Normalise both inputs in one launch. Each output may be its own input."""
+    out1, out2 = expect_tensor("output1", output1), expect_tensor("output2", output2)
+    dual_rms_norm(input1, weight1, input2, weight2, eps, out1=out1, out2=out2, pdl=enable_pdl)

@@ -1,0 +1,216 @@
+"""TokenSpeed's Iris collectives, each over a Communicator of its own.
+
+A communicator sizes and tunes itself, so `heap_size` and `config` are only kept as attributes.
+Every result is a new tensor, which serves `safe=False` too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from normfuse.checks import expect_tensor
+from normfuse.comm.call import balanced_split
+from normfuse.comm.communicator import Communicator
+from normfuse.comm.connect import expect_integer
+from normfuse.compat.reshaping import ROW_WIDTH, from_rows, to_rows
+
+__all__ = [
+    "IRIS_AR_RMSNORM_STATES",
+    "IrisAllReduce",
+    "IrisAllReduceResidualRMSNorm",
+    "IrisRSAG",
+    "create_iris_ar_rmsnorm_state",
+    "create_iris_rsag_state",
+    "create_iris_state",
+    "iris_all_reduce",
+    "iris_allreduce_residual_rmsnorm",
+]
+
+Device = torch.device | str | int | None
+
+
+class _State:
+    def __init__(
+        self, group: dist.ProcessGroup, rank_in_group: int, heap_size: int | None, **settings: Any
+    ) -> None:
+        self.communicator = comm = Communicator(group, **settings)
+        # Checked only now, so that the other ranks are not left waiting for this one.
+        if rank_in_group != comm.rank:
+            comm.close()
+            raise ValueError(
+                f"rank_in_group is {rank_in_group}, but this is rank {comm.rank} of the group"
+            )
+        self.group, self.rank_in_group, self.world_size = group, rank_in_group, comm.world_size
+        self.dtype, self.device, self.heap_size = comm.dtype, comm.device, heap_size
+
+
+class IrisAllReduce(_State):
+    """Sums tensors of any shape, of up to `max_numel` elements."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        rank_in_group: int,
+        max_numel: int,
+        dtype: torch.dtype = torch.bfloat16,
+        heap_size: int | None = None,
+        device: Device = None,
+        config: object = None,
+    ) -> None:
+        expect_integer("max_numel", max_numel, 1, ROW_WIDTH << 30)
+        limits = {"max_tokens": -(-max_numel // ROW_WIDTH), "hidden": min(max_numel, ROW_WIDTH)}
+        super().__init__(group, rank_in_group, heap_size, dtype=dtype, device=device, **limits)
+        self.max_numel, self.config = max_numel, config
+
+    def all_reduce(
+        self, tensor: Tensor, op: object = None, safe: bool = True, async_op: bool = False
+    ) -> Tensor:
+        if op is not None and op != dist.ReduceOp.SUM:
+            raise ValueError(f"op is {op}, but must be ReduceOp.SUM or None")
+        if async_op:
+            raise ValueError("async_op must be False: the call is ordered on the current stream")
+        comm, size = self.communicator, expect_tensor("tensor", tensor).numel()
+        if size > self.max_numel:
+            raise ValueError(f"tensor has {size} elements, but max_numel is {self.max_numel}")
+        # Its own rows, where they fit, need no padding.
+        width = tensor.shape[-1] if size and tensor.dim() else 1
+        if width > comm.hidden or size > width * comm.max_tokens:
+            width = min(size, comm.hidden)
+        return from_rows(comm.all_reduce(to_rows(tensor, width)), tensor.shape)
+
+
+class IrisRSAG(_State):
+    """Reduce-scatter and all-gather of bf16 tokens. A call takes a total or a list of counts."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        rank_in_group: int,
+        max_tokens: int,
+        hidden_size: int,
+        device: Device = None,
+        heap_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            group,
+            rank_in_group,
+            heap_size,
+            max_tokens=max_tokens,
+            hidden=hidden_size,
+            device=device,
+        )
+        self.max_tokens, self.hidden_size = max_tokens, hidden_size
+
+    def get_token_dist(self, total_tokens_in_group: int) -> list[int]:
+        """Each rank's tokens in the balanced split."""
+        return balanced_split(total_tokens_in_group, self.world_size)
+
+    def get_context(self, token_list_in_group: Sequence[int]) -> tuple[int, int, int]:
+        """(all tokens, this rank's, the index of this rank's first)"""
+        counts, rank = token_list_in_group, self.rank_in_group
+        return sum(counts), counts[rank], sum(counts[:rank])
+
+    def _counts(self, total: int | None, counts: Sequence[int] | None) -> Sequence[int]:
+        if counts is not None:
+            return counts
+        if total is None:
+            raise ValueError("either tp_num_tokens or token_list_in_group must be given")
+        return self.get_token_dist(total)
+
+    def reduce_scatter(
+        self,
+        hidden_states: Tensor,
+        tp_num_tokens: int | None = None,
+        token_list_in_group: Sequence[int] | None = None,
+        safe: bool = True,
+    ) -> Tensor:
+        counts = self._counts(tp_num_tokens, token_list_in_group)
+        return self.communicator.reduce_scatter(hidden_states, counts=counts)
+
+    def all_gather(
+        self,
+        hidden_states: Tensor,
+        tp_num_tokens: int | None = None,
+        token_list_in_group: Sequence[int] | None = None,
+        safe: bool = True,
+    ) -> Tensor:
+        counts = self._counts(tp_num_tokens, token_list_in_group)
+        return self.communicator.all_gather(hidden_states, counts=counts)
+
+
+class IrisAllReduceResidualRMSNorm(_State):
+    """All-reduce, residual add and norm. `persistent` caps the grid and loops over rows."""
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup,
+        rank_in_group: int,
+        max_token_num: int,
+        hidden_dim: int,
+        dtype: torch.dtype = torch.bfloat16,
+        heap_size: int | None = None,
+        device: Device = None,
+        persistent: bool = False,
+    ) -> None:
+        limits = {"max_tokens": max_token_num, "hidden": hidden_dim, "dtype": dtype}
+        super().__init__(
+            group, rank_in_group, heap_size, device=device, persistent=persistent, **limits
+        )
+        self.max_token_num, self.hidden_dim, self.persistent = max_token_num, hidden_dim, persistent
+
+    def fused(
+        self,
+        input_tensor: Tensor,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        norm_out: Tensor | None = None,
+        residual_out: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """(norm_out, residual_out)"""
+        return self.communicator.all_reduce_rms_norm(
+            input_tensor, residual, weight, eps, out=norm_out, residual_out=residual_out
+        )
+
+
+# For callers to keep their states in, under keys of their own.
+IRIS_AR_RMSNORM_STATES: dict[Any, IrisAllReduceResidualRMSNorm] = {}
+
+create_iris_rsag_state = IrisRSAG
+create_iris_ar_rmsnorm_state = IrisAllReduceResidualRMSNorm
+
+
+def create_iris_state(
+    group: dist.ProcessGroup,
+    rank_in_group: int,
+    max_numel: int,
+    dtype: torch.dtype = torch.bfloat16,
+    heap_size: int | None = None,
+    device: Device = None,
+) -> IrisAllReduce:
+    return IrisAllReduce(group, rank_in_group, max_numel, dtype, heap_size, device)
+
+
+def iris_all_reduce(
+    state: IrisAllReduce,
+    tensor: Tensor,
+    op: object = None,
+    safe: bool = True,
+    async_op: bool = False,
+) -> Tensor:
+    return state.all_reduce(tensor, op, safe, async_op)
+
+
+def iris_allreduce_residual_rmsnorm(
+    state: IrisAllReduceResidualRMSNorm,
+    input_tensor: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    eps: float = 1e-6,
+    norm_out: Tensor | None = None,
+    residual_out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    return state.fused(input_tensor, residual, weight, eps, norm_out, residual_out)
