@@ -1,0 +1,177 @@
+/* The reuse of slots in csrc/collective/, as docs/protocol.md describes it.
+ *
+ * A process is one block of one rank, through all the calls. Each call's channel, route and row
+ * count are chosen freely, and the last rank owns no rows. A cell holds the call and phase that
+ * wrote it. Reading another's fails an assertion; a signal lost before it is seen is a deadlock.
+ * Memory is sequentially consistent here: test_ptx.py checks the orderings that justify that.
+ */
+
+#ifndef RANKS
+#define RANKS 3
+#endif
+#ifndef BLOCKS
+#define BLOCKS 1
+#endif
+#ifndef CALLS
+#define CALLS 5
+#endif
+#ifndef INBOX_SLOTS
+#define INBOX_SLOTS 4
+#endif
+#ifndef STAGING_SLOTS
+#define STAGING_SLOTS 2
+#endif
+#ifndef HEADER_SLOTS
+#define HEADER_SLOTS 2
+#endif
+#ifndef FLAG_SLOTS
+#define FLAG_SLOTS 2
+#endif
+#ifndef SKIP_HEADERS
+#define SKIP_HEADERS false
+#endif
+#ifndef SKIP_FLAGS /* of this phase */
+#define SKIP_FLAGS 2
+#endif
+#ifndef SKIP_STAMPS
+#define SKIP_STAMPS false
+#endif
+
+#define ROWS 2
+#define WRAP 8 /* a power of two, like the real counter's; the third call's number is 0 */
+#define NUMBER ((call + WRAP - 2) % WRAP)
+#define STAMP (call + 1)
+#define DATA(phase) (2 * STAMP + phase)
+#define OWNER(row) (row % (RANKS - 1))
+
+#define TO_ALL 1
+#define TWO_SHOT 2
+#define SCATTER 3 /* an all-to-all has the same accesses */
+#define GATHER 4
+
+typedef Plan {
+  byte route, rows;
+  bool push
+};
+Plan plans[CALLS];
+#define plan plans[call]
+
+#define INBOX_CELLS (RANKS * INBOX_SLOTS * RANKS * ROWS)
+#define STAGING_CELLS (RANKS * STAGING_SLOTS * ROWS)
+#define HEADER_CELLS (RANKS * HEADER_SLOTS * RANKS)
+#define FLAG_CELLS (RANKS * FLAG_SLOTS * 2 * BLOCKS * RANKS)
+byte inboxes[INBOX_CELLS], stagings[STAGING_CELLS], headers[HEADER_CELLS], flags[FLAG_CELLS];
+hidden byte i, ranks_done;
+byte finished[RANKS]; /* blocks, over all calls */
+
+#define INBOX_START(at, number) ((at * INBOX_SLOTS + (number) % INBOX_SLOTS) * RANKS * ROWS)
+/* As in push.h, a sender's place depends on the call's size. */
+#define INBOX(at, sender) inboxes[INBOX_START(at, NUMBER) + sender * plan.rows + row]
+#define STAGING(at) stagings[(at * STAGING_SLOTS + NUMBER % STAGING_SLOTS) * ROWS + row]
+#define HEADER(at, sender) headers[(at * HEADER_SLOTS + NUMBER % HEADER_SLOTS) * RANKS + sender]
+#define FLAG(at, phase, sender) \
+  flags[(((at * FLAG_SLOTS + NUMBER % FLAG_SLOTS) * 2 + phase) * BLOCKS + block) * RANKS + sender]
+
+#define EACH_PEER(step) peer = 0; do :: peer < RANKS -> step; peer++ :: else -> break od; peer = 0
+#define EACH_ROW(step) \
+  row = block; do :: row < plan.rows -> step; row = row + BLOCKS :: else -> break od; row = 0
+#define WHEN(condition, step) if :: condition -> step :: else fi
+
+/* The first block to reach a call chooses it for all. Only a push takes the one-shot route. */
+inline choose_plan() {
+  if
+  :: plan.route = TO_ALL; plan.push = true
+  :: if :: plan.route = TWO_SHOT :: plan.route = SCATTER :: plan.route = GATHER fi;
+     if :: plan.push = true :: plan.push = false fi
+  fi;
+  if :: plan.rows = 0 :: plan.rows = 1 :: plan.rows = 2 fi
+}
+
+inline put(phase, to_all) {
+  if
+  :: plan.push -> EACH_PEER(WHEN(to_all || peer == OWNER(row), INBOX(peer, rank) = DATA(phase)))
+  :: else -> STAGING(rank) = DATA(phase)
+  fi
+}
+
+inline fetch(phase) {
+  if
+  :: plan.push ->
+     SKIP_STAMPS || INBOX(rank, peer) / 2 == STAMP;
+     assert(INBOX(rank, peer) == DATA(phase))
+  :: else -> assert(STAGING(peer) == DATA(phase))
+  fi
+}
+
+inline flush(phase) {
+  atomic {
+    WHEN(!plan.push, EACH_PEER(FLAG(peer, phase, rank) = STAMP))
+  };
+  atomic {
+    WHEN(phase == 0 && !SKIP_HEADERS, EACH_PEER(HEADER(rank, peer) == STAMP));
+    WHEN(!plan.push && phase != SKIP_FLAGS, EACH_PEER(FLAG(rank, phase, peer) == STAMP))
+  }
+}
+
+inline sum_and_relay() {
+  EACH_PEER(fetch(0));
+  WHEN(plan.route == TWO_SHOT, put(1, true))
+}
+
+/* Other blocks may run between these steps, and wherever one has to wait. */
+inline run_block() {
+  d_step {
+    WHEN(block == 0, EACH_PEER(HEADER(peer, rank) = STAMP))
+  };
+  d_step {
+    EACH_ROW(WHEN(plan.route != GATHER || OWNER(row) == rank,
+                  put(0, (plan.route == TO_ALL || plan.route == GATHER))))
+  };
+  flush(0);
+  atomic {
+    if
+    :: plan.route == GATHER -> EACH_ROW(peer = OWNER(row); fetch(0); peer = 0)
+    :: else -> EACH_ROW(WHEN(plan.route == TO_ALL || OWNER(row) == rank, sum_and_relay()))
+    fi
+  };
+  WHEN(plan.route == TWO_SHOT, flush(1); atomic { EACH_ROW(peer = OWNER(row); fetch(1); peer = 0) })
+}
+
+/* A real call wipes one place in the slot, which may be any. */
+inline wipe() {
+  for (i : 0 .. RANKS * ROWS - 1) { inboxes[INBOX_START(rank, NUMBER + WRAP - 1) + i] = 0 }
+}
+
+/* No part of the protocol. Once all have finished a call, what it wrote is as wrong for any reader
+ * as 0 is, so erasing it merges states that behave alike. */
+#define ERASE(cells, size, per_stamp) \
+  for (i : 0 .. size - 1) { WHEN(cells[i] / per_stamp == STAMP, cells[i] = 0) }
+
+inline forget_call() {
+  plan.route = 0; plan.rows = 0; plan.push = false;
+  ERASE(inboxes, INBOX_CELLS, 2);
+  ERASE(stagings, STAGING_CELLS, 2);
+  ERASE(headers, HEADER_CELLS, 1);
+  ERASE(flags, FLAG_CELLS, 1)
+}
+
+active [RANKS * BLOCKS] proctype blocks() {
+  byte rank = _pid / BLOCKS, block = _pid % BLOCKS;
+  byte call, row, peer;
+  do
+  :: call == CALLS -> break
+  :: atomic {
+       call < CALLS && finished[rank] >= call * BLOCKS; /* a stream runs one kernel at a time */
+       WHEN(plan.route == 0, choose_plan())
+     };
+     WHEN(block == 0 || block < plan.rows, run_block());
+     d_step {
+       WHEN(block == 0, wipe());
+       finished[rank]++;
+       ranks_done = 0;
+       for (i : 0 .. RANKS - 1) { ranks_done = ranks_done + (finished[i] >= STAMP * BLOCKS) };
+       WHEN(ranks_done == RANKS, forget_call());
+       call++
+     }
+  od
+}

@@ -1,0 +1,52 @@
+"""Check protocol.pml with spin, and check that it fails without any one slot or wait."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+MODEL = Path(__file__).with_name("protocol.pml")
+PLAN = Path(__file__).parents[2] / "csrc" / "collective" / "plan.h"
+WRONG_DATA, DEADLOCK = "assertion violated", "invalid end state"
+
+pytestmark = pytest.mark.skipif(shutil.which("spin") is None, reason="needs spin")
+
+
+def search(folder, optimization="-O0", **settings):
+    """The verifier's report."""
+    defines = [f"-D{name}={value}" for name, value in settings.items()]
+    subprocess.run(["spin", *defines, "-a", MODEL], cwd=folder, check=True)
+    build = ["cc", optimization, "-w", "-DSAFETY", "-DCOLLAPSE", "pan.c", "-o", "pan"]
+    subprocess.run(build, cwd=folder, check=True)
+    return subprocess.run(["./pan", "-n"], cwd=folder, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize(("ranks", "blocks"), [(3, 1), (2, 2)])
+def test_no_interleaving_reads_wrong_data_or_deadlocks(tmp_path, ranks, blocks):
+    slots = re.search(r"kInboxSlots = (\d+)", PLAN.read_text())[1]
+    report = search(tmp_path, "-O1", RANKS=ranks, BLOCKS=blocks, INBOX_SLOTS=slots)
+    assert "errors: 0" in report, report
+    assert not re.search("Search not completed|depth too small|out of memory", report), report
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "faults"),
+    [
+        ("INBOX_SLOTS", 3, [DEADLOCK]),  # only at the wrap, which three does not divide
+        ("INBOX_SLOTS", 2, [DEADLOCK]),  # the wipe takes a packet of the next call
+        ("STAGING_SLOTS", 1, [WRONG_DATA]),
+        ("HEADER_SLOTS", 1, [DEADLOCK]),
+        ("FLAG_SLOTS", 1, [DEADLOCK]),
+        ("SKIP_HEADERS", "true", [WRONG_DATA, DEADLOCK]),
+        ("SKIP_FLAGS", 0, [WRONG_DATA]),
+        ("SKIP_FLAGS", 1, [WRONG_DATA]),
+        ("SKIP_STAMPS", "true", [WRONG_DATA]),
+    ],
+    ids=str,
+)
+def test_every_slot_and_every_wait_is_needed(tmp_path, setting, value, faults):
+    report = search(tmp_path, RANKS=2, **{setting: value})
+    assert re.search(r"pan:1: (assertion violated|invalid end state)", report)[1] in faults, report
+    assert "array index" not in report
