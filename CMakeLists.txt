@@ -6,6 +6,7 @@ project(normfuse VERSION ${version} LANGUAGES NONE)
 
 option(NORMFUSE_OBJECTS "Compile the kernels ahead of time; without them, Python uses JIT Triton" ON)
 option(NORMFUSE_NATIVE "Also compile the CUDA/HIP kernels: the collectives, and the norm for few rows" ON)
+option(NORMFUSE_STATIC_LIBSTDCXX "Link the C++ library in, so that older systems can load the object" OFF)
 set(NORMFUSE_ARCHS "" CACHE STRING "GPU architectures, such as sm_90,gfx942; empty for this machine's")
 if(NOT NORMFUSE_OBJECTS)
   return()
@@ -30,7 +31,7 @@ add_custom_command(
           --version ${PROJECT_VERSION} "--archs=${NORMFUSE_ARCHS}"
           $<$<NOT:$<BOOL:${NORMFUSE_NATIVE}>>:--no-native>
   DEPENDS ${kernel_sources} python/normfuse/abi.py python/normfuse/catalog.py
-          tools/compile_kernels.py tools/embed.py tools/native.py
+          tools/compile_kernels.py tools/embed.py tools/native.py tools/toolchains.py
   COMMAND_EXPAND_LISTS USES_TERMINAL VERBATIM)
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cc)
@@ -42,6 +43,10 @@ target_include_directories(normfuse SYSTEM PRIVATE ${tvm_ffi_dir}/include)
 target_link_libraries(normfuse PRIVATE ${tvm_ffi_dir}/lib/libtvm_ffi.so ${CMAKE_DL_LIBS})
 set_target_properties(normfuse PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON
                                           INSTALL_RPATH "$ORIGIN;$ORIGIN/../../tvm_ffi/lib")
+target_link_options(normfuse PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+if(NORMFUSE_STATIC_LIBSTDCXX)
+  target_link_options(normfuse PRIVATE -static-libstdc++ LINKER:--gc-sections)
+endif()
 
 install(TARGETS normfuse LIBRARY DESTINATION lib)
 install(FILES ${generated}/manifest.json DESTINATION lib RENAME normfuse.json)

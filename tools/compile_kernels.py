@@ -23,9 +23,17 @@ sys.meta_path[:] = [
 
 import embed  # noqa: E402
 import native  # noqa: E402
+import toolchains  # noqa: E402
 
 from normfuse import catalog, sources  # noqa: E402
 from normfuse.kernels.compiler import specialize  # noqa: E402
+
+# The most that one block may have. Every other NVIDIA GPU from sm_80 on has at least 99.
+SHARED_KIB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64, "gfx950": 160}
+
+
+def shared_limit(target: catalog.Target) -> int:
+    return SHARED_KIB.get(target.name, 99) << 10
 
 
 def triton_image(variant: catalog.Variant, target: catalog.Target) -> embed.Image | None:
@@ -37,6 +45,11 @@ def triton_image(variant: catalog.Variant, target: catalog.Target) -> embed.Imag
         raise RuntimeError(f"{variant.name} needs scratch memory, and the launcher passes none")
     if metadata.num_warps * target.lanes != variant.tile.threads:
         raise RuntimeError(f"{variant.name} was not compiled for the catalog's thread count")
+    if metadata.shared > shared_limit(target):
+        raise RuntimeError(
+            f"{variant.name} needs {metadata.shared} bytes of shared memory, "
+            f"but {target.name} has {shared_limit(target)}"
+        )
     return embed.Image(variant.name, kernel.kernel, metadata.shared)
 
 
@@ -51,10 +64,10 @@ def main() -> None:
     cache = arguments.output / "triton-cache" / sources.digest()
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache))
 
-    targets = native.parse_targets(arguments.archs)
+    targets = [catalog.Target(name) for name in toolchains.architectures(arguments.archs)]
     if not arguments.no_native:
         for target in targets:
-            native.find_compiler(target)  # fail now, not minutes from now
+            toolchains.require_compiler(target.name)  # fail now, not minutes from now
     images = {}
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for target in targets:
