@@ -1,0 +1,129 @@
+"""What the machine code for gfx942 and gfx950 must and must not hold. None of it is run."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from normfuse import catalog
+
+FORMATS = ("Bf16", "Fp16", "Fp32")
+WIDE_LOAD, WIDE_STORE = "(global|buffer)_load_dwordx4", "(global|buffer)_store_dwordx4"
+SYSTEM = ".* sc0 sc1"
+
+# In a process of its own, since this one's Triton may be the interpreter.
+COMPILE_IRIS = """
+import sys
+from normfuse import catalog
+from normfuse.kernels.iris.collectives import specialize
+
+for index, choice in enumerate([
+    ("bf16", "bf16", 4096, False, True, False),
+    ("fp16", "fp32", 8192, True, True, True),
+    ("fp32", None, 1024, False, False, False),
+]):
+    kernel = specialize(*choice).compile(catalog.Target(sys.argv[1]))
+    assert kernel.metadata.shared <= 64 << 10
+    open(f"{index}.image", "wb").write(kernel.kernel)
+"""
+
+
+@pytest.fixture(scope="session")
+def iris_kernels(amd_arch, amd_kernels, read_amd, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("iris")
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", COMPILE_IRIS, amd_arch]
+    subprocess.run(command, cwd=folder, env=environment, check=True)
+    return read_amd(path.read_bytes() for path in folder.iterdir())
+
+
+def collectives(kernels, pattern="push|pull"):
+    found = {name: k for name, k in kernels.items() if re.match(f"normfuse_({pattern})", name)}
+    assert found
+    return found
+
+
+def test_every_variant_is_there_for_64_lanes(amd_kernels):
+    for variant in catalog.VARIANTS:
+        assert amd_kernels[variant.name].facts["max_flat_workgroup_size"] == variant.tile.threads
+    assert {name.rpartition("_")[2] for name in collectives(amd_kernels)} == set(FORMATS)
+    assert {kernel.facts["wavefront_size"] for kernel in amd_kernels.values()} == {64}
+
+
+def test_nothing_spills_to_memory(amd_kernels, iris_kernels):
+    """Scalar registers may spill into the lanes of vector ones, which costs no memory access."""
+    for name, kernel in (amd_kernels | iris_kernels).items():
+        assert kernel.facts["private_segment_fixed_size"] == 0, name
+        assert kernel.facts["vgpr_spill_count"] == 0, name
+        assert kernel.count("scratch_") == 0, name
+
+
+def test_every_kernel_stores_and_none_traps(amd_kernels, iris_kernels):
+    for name, kernel in (amd_kernels | iris_kernels).items():
+        assert kernel.count("(global|buffer)_store"), name
+        assert not kernel.count("s_trap"), name
+
+
+def test_aligned_kernels_move_16_bytes_at_a_time(amd_kernels, iris_kernels):
+    triton = {v.name: amd_kernels[v.name] for v in catalog.VARIANTS if v.tile.aligned}
+    for name, kernel in (triton | collectives(amd_kernels) | iris_kernels).items():
+        if "unaligned" not in name:
+            assert kernel.count(WIDE_LOAD) and kernel.count(WIDE_STORE), name
+            assert not kernel.count(r"\w+_load_(ushort|short)"), name
+
+
+def test_pushed_packets_have_system_scope(amd_kernels):
+    for name, kernel in collectives(amd_kernels, "push").items():
+        # Each of a vector's four or more packets, beside the header's two.
+        assert kernel.count("global_store_dwordx2" + SYSTEM) >= 6, name
+        assert kernel.count("global_load_dwordx2" + SYSTEM) >= 6, name
+
+
+def test_flags_release_and_acquire_at_system_scope(amd_kernels, iris_kernels):
+    for name, kernel in (collectives(amd_kernels, "pull") | iris_kernels).items():
+        assert kernel.count("buffer_wbl2 sc0 sc1"), name
+        assert kernel.count("buffer_inv sc0 sc1"), name
+
+
+def test_every_collective_reads_a_clock(amd_kernels, iris_kernels):
+    for name, kernel in (collectives(amd_kernels) | iris_kernels).items():
+        assert kernel.count("s_memrealtime"), name
+
+
+def twins(kernels, dtype):
+    """A Triton kernel and a HIP one, which must give the same bits."""
+    variant = catalog.choose("forward", dtype, dtype, 4096, True, quantize=True)
+    return kernels[variant.name], kernels[f"normfuse_pull_{dtype.capitalize()}"]
+
+
+@pytest.mark.parametrize("dtype", catalog.DTYPES)
+def test_both_languages_take_the_bare_rsqrt(amd_kernels, dtype):
+    for kernel in twins(amd_kernels, dtype):
+        assert kernel.count("v_rsq_f32") and not kernel.count("v_sqrt")
+        # Rescuing a subnormal argument would compare it with 2^-126, and multiply it by 2^24.
+        assert not kernel.count(".*0x4b800000") and not kernel.count("v_ldexp")
+
+
+def test_both_languages_round_to_nearest_even(amd_kernels, amd_arch):
+    for kernel in twins(amd_kernels, "fp16"):
+        assert kernel.count("v_cvt(_pk)?_f16_f32")
+        # The first truncates. The second would round a product once, where the formula does twice.
+        assert not kernel.count("v_cvt_pkrtz") and not kernel.count("v_fma_mix(lo|hi)_f16")
+    for kernel in twins(amd_kernels, "bf16"):
+        # gfx942 has no instruction: it adds half a unit less one, and the last bit kept.
+        software = kernel.count("v_add3_u32") and kernel.count("s_movk_i32 .*0x7fff")
+        assert kernel.count("v_cvt_pk_bf16_f32") if amd_arch == "gfx950" else software
+
+
+@pytest.mark.xfail(
+    raises=AssertionError,
+    strict=True,
+    reason="Triton's FP8 cast sets FP16_OVFL for the whole kernel, and is software on gfx950",
+)
+def test_both_languages_convert_to_fp8_alike(amd_kernels):
+    for kernel in twins(amd_kernels, "fp16"):
+        assert kernel.count("v_cvt_pk_fp8_f32") and kernel.count("v_cvt_pk_bf8_f32")
+        # With this mode bit, an fp16 result that should be infinite would be 65504.
+        assert not kernel.count("s_setreg.*HW_REG_MODE, 23")
