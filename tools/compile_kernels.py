@@ -24,9 +24,13 @@ sys.meta_path[:] = [
 import embed  # noqa: E402
 import native  # noqa: E402
 import toolchains  # noqa: E402
+from triton.backends.amd.compiler import HIPOptions  # noqa: E402
 
 from normfuse import catalog, sources  # noqa: E402
 from normfuse.kernels.compiler import specialize  # noqa: E402
+
+# Triton's cache key for AMD holds the path of its own libraries, which is new in each pip build.
+HIPOptions.hash = lambda options: repr(vars(options) | {"extern_libs": None})
 
 # The most that one block may have. Every other NVIDIA GPU from sm_80 on has at least 99.
 SHARED_KIB = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64, "gfx950": 160}
