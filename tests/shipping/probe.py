@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import embed
 import tvm_ffi
-from tools import embed
 
 from normfuse import abi, catalog
 from simulator import build

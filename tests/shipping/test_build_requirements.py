@@ -2,18 +2,14 @@
 
 import importlib
 import sys
-from pathlib import Path
 
 import pytest
-
-TOOLS = Path(__file__).parent.parent.parent / "tools"
 
 
 @pytest.fixture
 def backend(need, monkeypatch, tmp_path):
     """The build backend, on a machine with no GPU and no compilers."""
     need(importlib.util.find_spec("scikit_build_core"), "scikit-build-core")
-    monkeypatch.syspath_prepend(TOOLS)
     module = importlib.import_module("build_backend")
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     for name in ("ARCHS", "NATIVE", "OBJECTS", "NVCC", "HIP_CLANG"):

@@ -1,5 +1,6 @@
 """C++ hosts, built against the installed package with no Python in reach of CMake."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -52,7 +53,9 @@ def compile_project(configure, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def example(compile_project, need):
-    roots = [Path("/usr/local/cuda"), *(Path(folder, "nvidia/cu13") for folder in sys.path)]
+    roots = [Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]
+    roots += [Path(nvcc).resolve().parent.parent for nvcc in [shutil.which("nvcc")] if nvcc]
+    roots += [Path(folder, "nvidia/cu13") for folder in sys.path]
     whole = (
         r for r in roots if [*r.glob("lib*/libcudart_static.a")] and (r / "include/crt").exists()
     )
