@@ -57,7 +57,8 @@ def test_a_cpu_weight_is_refused(device):
 def slow_copy(source, target, count):
     gdc_wait()
     gdc_launch_dependents()
-    start = now = globaltimer()
+    start = globaltimer()
+    now = start
     while now - start < 200_000:
         now = globaltimer()
     for first in range(0, count, 4096):

@@ -37,13 +37,10 @@ class Call {
 
   NORMFUSE_DEVICE uint32_t stamp() const { return uint32_t(number) | 0x80000000u; }
 
-  NORMFUSE_DEVICE Pair* inbox(int rank, uint64_t call) const {
-    return reinterpret_cast<Pair*>(group.workspace[rank] + sizeof(Control)) +
-           uint32_t(call % kInboxSlots) * group.inbox_packets;
-  }
+  NORMFUSE_DEVICE Pair* inbox(int rank) const { return inbox_slot(rank, slot()); }
 
   NORMFUSE_DEVICE char* staging(int rank) const {
-    return reinterpret_cast<char*>(inbox(rank, 0) + kInboxSlots * group.inbox_packets) +
+    return reinterpret_cast<char*>(inbox_slot(rank, kInboxSlots)) +
            number % 2 * group.staging_bytes;
   }
 
@@ -56,24 +53,30 @@ class Call {
   NORMFUSE_DEVICE void begin(const Pair& state) {
     failed = state.second != 0;
     if (!failed && state.first >> kTicketBits != number) fail(1u << group.rank, kCallsOverlap);
-    if (failed || block_ != 0 || gpu::thread() >= group.ranks) return;
+    // Peers need the header even if this very call has failed elsewhere, to learn why.
+    const bool failed_before = failed && uint32_t(state.second) != stamp();
+    if (failed_before || block_ != 0 || gpu::thread() >= group.ranks) return;
     const Pair signature =
         stamped(uint32_t(group.signature), uint32_t(group.signature >> 32), stamp());
     gpu::store_relaxed_system(header(gpu::thread(), group.rank), signature);
   }
 
+  NORMFUSE_DEVICE Pair read_header(int peer) const {
+    return gpu::load_relaxed_system(header(group.rank, peer));
+  }
+
+  // Waits until the peer has begun this call, unless `packets` shows it, and compares signatures.
+  NORMFUSE_DEVICE void hear_from(int peer, Pair packets) {
+    Patience patience;
+    while (!failed && !bears(packets, stamp()) && keep_waiting(patience, 1u << peer))
+      packets = read_header(peer);
+    const uint64_t signature = uint32_t(packets.first) | packets.second << 32;
+    if (!failed && signature != group.signature) fail(1u << peer, kRankDisagrees);
+  }
+
   // Every block hears from every rank in every call, which keeps any rank from getting two ahead.
   NORMFUSE_DEVICE void hear_from_all() {
-    const int peer = gpu::thread();
-    if (peer < group.ranks && !failed) {
-      Patience patience;
-      Pair packets;
-      do {
-        packets = gpu::load_relaxed_system(header(group.rank, peer));
-      } while (!bears(packets, stamp()) && keep_waiting(patience, 1u << peer));
-      const uint64_t signature = uint32_t(packets.first) | packets.second << 32;
-      if (!failed && signature != group.signature) fail(1u << peer, kRankDisagrees);
-    }
+    if (gpu::thread() < group.ranks) hear_from(gpu::thread(), read_header(gpu::thread()));
     failed = gpu::sync_block_any(failed);
   }
 
@@ -112,9 +115,9 @@ class Call {
     if (gpu::thread() != 0) return;
     gpu::add_relaxed_device(&own().finished, share());
     if (block_ != 0 || failed) return;
-    const uint32_t position = uint32_t(number / kInboxSlots) & group.wipe_mask;
+    const uint32_t position = uint32_t(number) % (1 << kEraBits) / 2;
     if (position < group.inbox_packets)
-      gpu::store_relaxed_system(inbox(group.rank, number - 1) + position, Pair{0, 0});
+      gpu::store_relaxed_system(inbox_slot(group.rank, slot() ^ 2) + position, Pair{0, 0});
   }
 
   const Group& group;
@@ -130,6 +133,15 @@ class Call {
     return block_ == 0 ? (1 << kTicketBits) - (group.blocks - 1) : 1;
   }
 
+  NORMFUSE_DEVICE uint32_t slot() const {
+    return uint32_t(number) % 2 + (uint32_t(number) >> kEraBits) % 2 * 2;
+  }
+
+  NORMFUSE_DEVICE Pair* inbox_slot(int rank, uint32_t slot) const {
+    return reinterpret_cast<Pair*>(group.workspace[rank] + sizeof(Control)) +
+           slot * group.inbox_packets;
+  }
+
   NORMFUSE_DEVICE Pair* header(int receiver, int sender) const {
     return reinterpret_cast<Pair*>(control(receiver).headers[number % 2][sender]);
   }
@@ -143,7 +155,7 @@ class Call {
     for (int rank = 0; rank < group.ranks; ++rank) {
       if (ranks >> rank & 1) gpu::store_relaxed_system(group.status + rank, cause);
     }
-    gpu::store_relaxed_system(&own().broken, 1);
+    gpu::store_relaxed_system(&own().broken, stamp());
     failed = true;
   }
 

@@ -29,8 +29,12 @@ struct Communicator {
     const CollectiveRequest request(arguments, settings.limits, settings.group.rank, gpu.device);
     // Launched even with no rows: a peer that has some must learn that the ranks disagree.
     const Planned planned = plan_call(settings, gpu.facts, request);
-    gpu.launch(gpu.kernel(planned.kernel, settings.limits.dtype), planned.launch, &planned.plan,
-               sizeof planned.plan);
+    const Kernel kernel = gpu.kernel(planned.kernel, settings.limits.dtype);
+    if (planned.kernel >= Native::kOneShotPlain) {
+      gpu.launch(kernel, planned.launch, &planned.one_shot, sizeof planned.one_shot);
+    } else {
+      gpu.launch(kernel, planned.launch, &planned.plan, sizeof planned.plan);
+    }
   }
 };
 
@@ -80,7 +84,6 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
   for (int rank = 0; rank < limits.ranks; ++rank)
     group.workspace[rank] = address(arguments, {"a workspace's address"}, 64);
   group.inbox_packets = static_cast<uint32_t>(limits.inbox_bytes() / 16);
-  while (group.wipe_mask < group.inbox_packets - 1) group.wipe_mask = 2 * group.wipe_mask + 1;
   group.staging_bytes = limits.staging_bytes();
 
   gpu.expect_images();
@@ -89,10 +92,9 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
           "; rebuild it with NORMFUSE_NATIVE=ON");
   }
   // Loading a kernel can wait for running ones, so none may be left to load once a rank spins.
-  for (const Native kernel : {Native::kPushLean, Native::kPush, Native::kPushUnaligned,
-                              Native::kPull, Native::kPullUnaligned}) {
+  const Native end = limits.dtype == Dtype::kFp32 ? Native::kPushCommon : Native::kCount;
+  for (Native kernel = Native::kPush; kernel < end; kernel = after(kernel, 1))
     gpu.kernel(kernel, limits.dtype);
-  }
 
   const Settings settings = {limits, group, sms ? std::min(sms, gpu.facts.sms) : gpu.facts.sms,
                              push_limit < 0 ? default_push_limit(limits.ranks) : push_limit};

@@ -1,27 +1,33 @@
 // What the host tells a collective kernel, and the layout of a rank's workspace.
 #pragma once
 
-#include "epilogue/job.h"
+#include "epilogue/compact_job.h"
 
 namespace normfuse {
 
 constexpr int kMaxBlocks = 1024;
 constexpr int kMaxParts = 3;
 
+// Jobs with no other flags, on rows that one block could hold, get kernels with less to decide.
+constexpr uint32_t kCommonFlags = kLeanAdd | kRoundingFlags | kPassThrough;
+
 // The blocks of a call add up to 1 << kTicketBits in `tickets`, whatever the grid. So the one
 // atomic that a block starts with tells it the call's number, and no grid-wide barrier is needed.
 constexpr int kTicketBits = 16;
 
-// A peer is at most one call ahead, so two slots would do. With four, one is always idle, and
-// each call wipes a little of it: no packet survives until its 31-bit stamp comes round again.
+// A peer is at most one call ahead, so calls use a pair of inbox slots in turn. A second pair rests
+// for 1 << kEraBits calls, each of which wipes a little of it, and then the pairs change places.
+// So no packet survives until its 31-bit stamp comes round again.
 constexpr int kInboxSlots = 4;
+constexpr int kEraBits = 22;
 constexpr int64_t kMaxInboxSlotBytes = 12 << 20;
+static_assert(2 * kMaxInboxSlotBytes / 16 <= 1 << kEraBits, "an era must wipe both resting slots");
 
 // The start of a workspace. Its inbox slots follow, and then its two staging slots.
 struct Control {
   alignas(128) uint64_t tickets;
   alignas(128) uint64_t finished;  // counted like `tickets`, as blocks end
-  uint32_t broken;
+  uint32_t broken;                 // 0, or the stamp of the call that failed
   alignas(128) uint64_t headers[2][kMaxRanks][2];
   alignas(128) uint64_t flags[2][2][kMaxBlocks][kMaxRanks];  // [slot][phase][block][sender]
 };
@@ -39,7 +45,6 @@ struct Group {
   int32_t rank, ranks;
   int32_t blocks;          // in this call's grid
   uint32_t inbox_packets;  // in one slot
-  uint32_t wipe_mask;      // a power of two, less one, that covers inbox_packets
   uint64_t signature;      // equal on ranks that make the same call
   uint64_t timeout_ns;
   int64_t staging_bytes;  // in one slot
@@ -51,6 +56,7 @@ struct Group {
 struct Part {
   Job job;
   Operand copy;          // if given, takes the rows as they arrive
+  int32_t columns;       // the job's, and any after them that are only copied
   int32_t first_vector;  // where the part starts in a row of the channel
 };
 
@@ -63,6 +69,11 @@ struct Plan {
   int32_t first_row[kMaxRanks + 1];  // of each owner
   Operand add_in;
   Job owner_job;  // what a two-shot owner does to its sums before it sends them on
+};
+
+struct OneShotPlan {
+  CompactJob job;
+  Group group;
 };
 
 }  // namespace normfuse

@@ -35,7 +35,11 @@ int plan_parts(Plan& plan, const CollectiveRequest& r) {
   const Request* requests[] = {&r.first, &r.second, &copy_only};
   const int64_t first = r.is_dual() ? r.first.weight.elements : width,
                 second = r.second.weight.elements;
-  const int64_t widths[] = {first, second, width - first - second};
+  const int64_t rest = width - first - second;
+  // Teams are sized for the widest part, so a narrow second one carries the rest for nothing.
+  const bool carries = second > 0 && second % kVector == 0 && second + rest <= first &&
+                       first <= kMaxThreads * kVector;
+  const int64_t widths[] = {first, second, carries ? 0 : rest};
 
   int count = 0;
   int64_t column = 0;
@@ -44,9 +48,10 @@ int plan_parts(Plan& plan, const CollectiveRequest& r) {
     Part& part = plan.parts[count++];
     part.job = job_for(*requests[i], widths[i]);
     part.job.x = operand(r.x, column);
-    if (i == 2 || !r.in_gathered[i]) part.copy = operand(r.gathered, column);
+    part.copy = operand(r.gathered, column);
+    part.columns = part.job.width + static_cast<int32_t>(i == 1 && carries ? rest : 0);
     part.first_vector = plan.row_vectors;
-    plan.row_vectors += divide_up(part.job.width, kVector);
+    plan.row_vectors += divide_up(part.columns, kVector);
   }
 
   // An owner relays plain sums, unless it alone has the residual: then it relays y.
@@ -91,12 +96,26 @@ Teams form_teams(const GpuFacts& facts, int sms, int rows, int parts, int width,
   };
   // A row that loops takes the whole of max_cluster, whose columns are then a power of two.
   const int fewest = std::min(max_cluster, divide_up(warps, max_warps));
-  // One SM cannot push a wide row to many peers quickly, so spread it while every row has a team.
-  for (int cluster = push ? std::min({4, max_cluster, warps / 2}) : 0; cluster > fewest;
+  // One SM cannot push a wide row to many peers quickly, so spread it while each block has an SM.
+  for (int cluster = push ? std::min(max_cluster, warps * vectors / 4) : 0; cluster > fewest;
        --cluster) {
-    if (with_cluster(cluster).count >= rows) return with_cluster(cluster);
+    const bool even = warps % cluster == 0 || cluster == 2;
+    if (even && rows * cluster * parts <= sms) return with_cluster(cluster);
   }
   return with_cluster(fewest);
+}
+
+// One rank would copy, not sum, and so keep a NaN's payload.
+bool has_one_shot_kernels(const Limits& limits) {
+  return limits.dtype != Dtype::kFp32 && limits.ranks >= 2 && limits.ranks <= 8;
+}
+
+Native one_shot_kernel(uint32_t flags, int ranks) {
+  flags &= ~(kSchedulingFlags | kRoundingFlags);
+  const Native kind = flags == (kPassThrough | kHasOut) ? Native::kOneShotPlain
+                      : flags == kLeanAdd               ? Native::kOneShotAdd
+                                                        : Native::kOneShotAny;
+  return after(kind, (ranks > 2) + (ranks > 4));
 }
 
 // FNV-1a, over whole words.
@@ -129,16 +148,26 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
   const int sms = r.max_sms ? std::min(r.max_sms, settings.sms) : settings.sms;
   Teams teams = form_teams(facts, sms, plan.rows, parts, width, 2, push);
 
-  const uint32_t options =
-      plan.parts[0].job.flags &
-      ~(kSchedulingFlags | kRoundSum | kRoundBeforeWeight | kWeightFp32 | kResidualFp32);
-  const bool same_dtypes = r.first.weight.dtype == r.x.dtype && r.first.residual.dtype == r.x.dtype;
-  if (plan.route == Route::kToAll && aligned && options == kLeanAdd && same_dtypes) {
-    const Teams lean = form_teams(facts, sms, plan.rows, parts, width, 1, push);
-    const int threads = lean.cluster * lean.threads;
-    if (lean.count == plan.rows && width <= threads * kVector && threads <= 32 * facts.lanes) {
-      teams = lean;
-      planned.kernel = Native::kPushLean;
+  uint32_t flags = plan.owner_job.flags;
+  for (const Part& part : plan.parts) flags |= part.job.flags;
+  const int team_threads = teams.cluster * teams.threads;
+  if (aligned && r.x.dtype != Dtype::kFp32 && !(flags & ~(kCommonFlags | kSchedulingFlags)) &&
+      team_threads <= kMaxThreads && width <= team_threads * 2 * kVector) {
+    planned.kernel = push ? Native::kPushCommon : Native::kPullCommon;
+  }
+  if (plan.route == Route::kToAll && aligned && has_one_shot_kernels(settings.limits)) {
+    const Teams one_each = form_teams(facts, sms, plan.rows, parts, width, 1, push);
+    const int threads = one_each.cluster * one_each.threads;
+    Job job = plan.parts[0].job;
+    job.rows = job.heads = plan.rows;
+    if (one_each.count == plan.rows && width <= threads * kVector && threads <= 32 * facts.lanes &&
+        compact(job, planned.one_shot.job)) {
+      teams = one_each;
+      planned.kernel = one_shot_kernel(job.flags, settings.limits.ranks);
+      // Dependents may come while this call still waits only if its share of the GPU holds both.
+      const bool has_room =
+          2 * plan.rows * threads <= sms * kMaxThreads && !(job.flags & kHoldDependents);
+      planned.one_shot.job.flags |= has_room ? kReleaseOnceSent : kReleaseAtStart;
     }
   }
   plan.teams = teams.count;
@@ -156,6 +185,7 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
   for (const int32_t row : r.first_row) mix(signature, {row});
   // A pull pairs blocks across ranks. A push does not, so its kernel may follow local alignment.
   if (!push) mix(signature, {teams.count, teams.cluster, teams.threads});
+  planned.one_shot.group = plan.group;
   return planned;
 }
 

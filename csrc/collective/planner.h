@@ -15,6 +15,7 @@ struct Settings {
 
 struct Planned {
   Plan plan;
+  OneShotPlan one_shot;  // in place of `plan`, for the one-shot kernels
   Native kernel;
   Launch launch;
 };

@@ -12,10 +12,11 @@ class PullChannel {
   static constexpr int kQuads = T::kBytes / 2;  // to a vector
 
  public:
+  static constexpr bool kPolls = false;
   static constexpr int kMessageWords = 4 * kQuads;
   using Message = Packed;
 
-  NORMFUSE_DEVICE PullChannel(Call& call, const Plan&) : call_(call) {}
+  NORMFUSE_DEVICE PullChannel(Call& call, uint32_t /*vectors*/) : call_(call) {}
 
   // One staged copy serves every receiver. A two-shot owner's result replaces its own
   // contribution, which no other rank reads.

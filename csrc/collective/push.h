@@ -12,26 +12,36 @@ class PushChannel {
   static constexpr int kPairs = T::kBytes;  // to a vector
 
  public:
+  static constexpr bool kPolls = true;
   static constexpr int kMessageWords = 4 * kPairs;
   struct Message {
     Pair pair[kPairs];
   };
 
-  NORMFUSE_DEVICE PushChannel(Call& call, const Plan& plan)
-      : call_(call),
-        vectors_(plan.rows * plan.row_vectors),
-        own_(call.inbox(call.group.rank, call.number)) {}
+  // `vectors` is the size of the whole tensor.
+  NORMFUSE_DEVICE PushChannel(Call& call, uint32_t vectors)
+      : call_(call), vectors_(vectors), own_(call.inbox(call.group.rank)) {}
+
+  NORMFUSE_DEVICE Message wrap(const Packed& data) const {
+    Message message;
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kPairs; ++i)
+      message.pair[i] = stamped(data.word(2 * i), data.word(2 * i + 1), call_.stamp());
+    return message;
+  }
+
+  NORMFUSE_DEVICE void put(int rank, int64_t vector, const Packed& data) const {
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      gpu::store_relaxed_system(call_.inbox(rank) + place(call_.group.rank, i, vector),
+                                wrap(data).pair[i]);
+    }
+  }
 
   // For the ranks in [first, end).
   NORMFUSE_DEVICE void put(int first, int end, int64_t vector, const Packed& data) const {
-    for (int rank = first; rank < end; ++rank) {
-      Pair* inbox = call_.inbox(rank, call_.number);
-      NORMFUSE_UNROLL
-      for (int i = 0; i < kPairs; ++i) {
-        gpu::store_relaxed_system(inbox + place(call_.group.rank, i, vector),
-                                  stamped(data.word(2 * i), data.word(2 * i + 1), call_.stamp()));
-      }
-    }
+    NORMFUSE_ROLLED
+    for (int rank = first; rank < end; ++rank) put(rank, vector, data);
   }
 
   NORMFUSE_DEVICE void flush(int phase) {

@@ -98,12 +98,13 @@ void CollectiveRequest::check_dual(OverlapCheck& overlaps) {
     }
     request.check(x, {shape, 2}, {shape, 2});
     const Tensor& out = request.out;
-    in_gathered[i] =
+    // A norm's output may be its own columns of `gathered`.
+    const bool in_gathered =
         out.elements &&
         out.data == gathered.data + column * gathered.column_stride() * gathered.bytes() &&
         (rows == 1 || out.stride(0) == gathered.stride(0)) &&
         (shape[1] == 1 || out.stride(1) == gathered.stride(1));
-    request.add_to(overlaps, nullptr, !in_gathered[i]);
+    request.add_to(overlaps, nullptr, !in_gathered);
     column += shape[1];
   }
 }

@@ -21,7 +21,6 @@ struct CollectiveRequest {
   Request first, second;  // only a gather with a dual norm uses the second
   int64_t rows = 0;       // of the whole tensor
   int32_t first_row[kMaxRanks + 1] = {};
-  bool in_gathered[2] = {};  // is a norm's output its own columns of `gathered`?
 
  private:
   void split_rows(Arguments& counts, const Limits& limits, int rank);

@@ -7,14 +7,15 @@
 
 namespace normfuse {
 
-// A lean shape serves Route::kToAll alone, with one team to a row.
 template <class S, template <class> class Channel>
 class Router {
   using T = typename S::T;
   using Message = typename Channel<T>::Message;
   static constexpr int kVectors = S::kVectors;
   // Senders whose loads are in flight together, within a budget of registers.
-  static constexpr int kBatch = (S::kLean ? 64 : 32) / (kVectors * Channel<T>::kMessageWords);
+  static constexpr int kBatch = 32 / (kVectors * Channel<T>::kMessageWords);
+
+  static constexpr bool kReadsAhead = !S::kLoops && !Channel<T>::kPolls;
 
   struct Range {
     int first, end;
@@ -23,11 +24,11 @@ class Router {
  public:
   NORMFUSE_DEVICE Router(const Plan& plan, typename S::Team& team, Call& call)
       : plan_(plan),
-        part_(plan.parts[S::kLean ? 0 : gpu::block_z()]),
-        route_(S::kLean ? Route::kToAll : plan.route),
+        part_(plan.parts[gpu::block_z()]),
+        route_(plan.route),
         team_(team),
         call_(call),
-        channel_(call, plan) {}
+        channel_(call, uint32_t(plan.rows) * plan.row_vectors) {}
 
   NORMFUSE_DEVICE void run() {
     gpu::wait_for_producers();
@@ -56,13 +57,9 @@ class Router {
 
   template <class Visit>
   NORMFUSE_DEVICE void for_team_rows(Range rows, Visit visit) const {
-    if constexpr (S::kLean) {
-      visit(team_.index());
-    } else {
-      const int first =
-          rows.first + (team_.index() + plan_.teams - rows.first % plan_.teams) % plan_.teams;
-      for (int row = first; row < rows.end; row += plan_.teams) visit(row);
-    }
+    const int first =
+        rows.first + (team_.index() + plan_.teams - rows.first % plan_.teams) % plan_.teams;
+    for (int row = first; row < rows.end; row += plan_.teams) visit(row);
   }
 
   NORMFUSE_DEVICE int64_t vector_at(int row, int column) const {
@@ -70,28 +67,37 @@ class Router {
   }
 
   NORMFUSE_DEVICE Row<S::kAligned> row_of(const Operand& operand, int row) const {
-    return {operand, 0, row, part_.job.width, T::kBytes};
+    return {operand, 0, row, part_.columns, T::kBytes};
   }
 
   NORMFUSE_DEVICE void put(Range ranks, int row, int column, const Packed& data) {
-    if (column < part_.job.width && !call_.failed)
+    if (column < part_.columns && !call_.failed)
       channel_.put(ranks.first, ranks.end, vector_at(row, column), data);
   }
 
+  // A team has one row in flight, too little to keep the memory busy, so it asks for its next.
+  NORMFUSE_DEVICE void prefetch_next(const Operand& operand, int row, int rows) const {
+    if (!operand.data || row + plan_.teams >= rows) return;
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const int column = team_.column(0, v);
+      if (column < part_.columns) gpu::prefetch(row_of(operand, row + plan_.teams).at(column));
+    }
+  }
+
   NORMFUSE_DEVICE void send() {
-    const Pair state = call_.read_state();
-    if (!S::kLean) call_.begin(state);
+    call_.begin(call_.read_state());
     const bool gathers = route_ == Route::kGather;
     const Range rows = gathers ? own_rows() : all_rows();
     for_team_rows(rows, [&](int row) {
       const auto x = row_of(part_.job.x, row - rows.first);
+      prefetch_next(part_.job.x, row - rows.first, rows.end - rows.first);
       const Range ranks = gathers || route_ == Route::kToAll ? all_ranks() : owner_of(row);
-      for (int chunk = 0; chunk == 0 || (S::kLoops && chunk * team_.columns() < part_.job.width);
+      for (int chunk = 0; chunk == 0 || (S::kLoops && chunk * team_.columns() < part_.columns);
            ++chunk) {
         Packed data[kVectors];
         NORMFUSE_UNROLL
         for (int v = 0; v < kVectors; ++v) data[v] = x.load(team_.column(chunk, v));
-        if (S::kLean) call_.begin(state);  // here, the two loads have overlapped
         NORMFUSE_UNROLL
         for (int v = 0; v < kVectors; ++v) put(ranks, row, team_.column(chunk, v), data[v]);
       }
@@ -105,7 +111,7 @@ class Router {
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       total[v] = unpack<Fp32>(filled(0x80000000));  // -0, so that a sum of -0 stays -0
-      live[v] = team_.column(chunk, v) < part_.job.width;
+      live[v] = team_.column(chunk, v) < part_.columns;
       result[v] = {};
     }
     NORMFUSE_ROLLED
@@ -133,9 +139,7 @@ class Router {
       } while (missing && call_.keep_waiting(patience, missing));
       for_each([&](int, int v, Message& m) {
         result[v] = channel_.contents(m);
-        const Floats term = unpack<T>(result[v]);
-        NORMFUSE_UNROLL
-        for (int i = 0; i < kVector; ++i) total[v].at[i] += term.at[i];
+        total[v] += unpack<T>(result[v]);
       });
     }
     NORMFUSE_UNROLL
@@ -151,13 +155,18 @@ class Router {
       const int column = team_.column(chunk, v);
       if (plan_.add_in.data) {
         Floats total = unpack<T>(x[v]);
-        const Floats term = unpack<T>(row_of(plan_.add_in, row).load(column));
-        NORMFUSE_UNROLL
-        for (int i = 0; i < kVector; ++i) total.at[i] += term.at[i];
+        total += unpack<T>(row_of(plan_.add_in, row).load(column));
         x[v] = pack<T>(total);
       }
       if (part_.copy.data) row_of(part_.copy, row).store(column, x[v]);
+      if (column >= part_.job.width) x[v] = {};
     }
+  }
+
+  // Dependents wait until nothing is left to wait for, lest they take a spinner's place.
+  template <class Source, class Sink>
+  NORMFUSE_DEVICE void finish(const Job& job, int row, Source source, Sink sink, bool last) {
+    Epilogue<S>(job, team_, 0, row).run(source, sink, last && !(job.flags & kHoldDependents));
   }
 
   // `relays`: this is a two-shot owner's turn, and the results go on to every rank.
@@ -166,25 +175,53 @@ class Router {
     const bool sums = relays || route_ == Route::kScatter || route_ == Route::kToAll;
     const Range rows = owns ? own_rows() : all_rows();
     const Job& job = relays ? plan_.owner_job : part_.job;
+    if (kReadsAhead && !owns && !sums) return copy_from_owners(job);
+
     const int turns = route_ == Route::kExchange ? plan_.group.ranks : 1;
     for_team_rows(rows, [&](int row) {
+      if (!S::kLoops) prefetch_next(job.residual, row - rows.first, rows.end - rows.first);
       for (int turn = 0; turn < turns; ++turn) {
         const Range senders = sums ? all_ranks() : owns ? Range{turn, turn + 1} : owner_of(row);
         const int local_row = turn * (rows.end - rows.first) + row - rows.first;
         auto source = [&](int chunk, Packed(&x)[kVectors]) {
           sum(senders, row, chunk, x);
-          if (!S::kLean) add_in_and_copy(local_row, chunk, x);
+          add_in_and_copy(local_row, chunk, x);
         };
         auto sink = [&](int column, const Packed& y) {
           if (relays) put(all_ranks(), row, column, y);
         };
-        // Dependents wait until nothing is left to wait for, lest they take a spinner's place.
-        const bool last =
-            S::kLean || (!relays && turn + 1 == turns && row + plan_.teams >= rows.end);
-        Epilogue<S>(job, team_, 0, local_row)
-            .run(source, sink, last && !(job.flags & kHoldDependents));
+        finish(job, local_row, source, sink,
+               !relays && turn + 1 == turns && row + plan_.teams >= rows.end);
       }
     });
+  }
+
+  // Rows that need neither a sum nor a poll. The next crosses the link while this one is finished.
+  NORMFUSE_DEVICE void copy_from_owners(const Job& job) {
+    Packed ahead[kVectors];
+    int owner = 0;
+    auto fetch = [&](int row) {
+      while (row >= plan_.first_row[owner + 1]) ++owner;
+      NORMFUSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const int column = team_.column(0, v);
+        ahead[v] = filled(call_.failed ? kNanInEveryFormat : 0);
+        if (column < part_.columns && !call_.failed)
+          ahead[v] = channel_.contents(channel_.fetch(owner, vector_at(row, column)));
+      }
+    };
+    if (team_.index() < plan_.rows) fetch(team_.index());
+    for (int row = team_.index(); row < plan_.rows; row += plan_.teams) {
+      const bool last = row + plan_.teams >= plan_.rows;
+      prefetch_next(job.residual, row, plan_.rows);
+      auto source = [&](int chunk, Packed(&x)[kVectors]) {
+        NORMFUSE_UNROLL
+        for (int v = 0; v < kVectors; ++v) x[v] = ahead[v];
+        if (!last) fetch(row + plan_.teams);
+        add_in_and_copy(row, chunk, x);
+      };
+      finish(job, row, source, [](int, const Packed&) {}, last);
+    }
   }
 
   const Plan& plan_;
@@ -200,7 +237,8 @@ template <class S, template <class> class Channel>
 NORMFUSE_DEVICE void run_collective(const Plan& plan) {
   Call call(plan.group, gpu::block_z() * plan.teams * gpu::cluster_blocks() + gpu::block_x());
   typename S::Team team;
-  team.open(!S::kLean);
+  team.open(true);
+  team.await_open();
   Router<S, Channel>(plan, team, call).run();
 }
 

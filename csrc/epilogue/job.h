@@ -20,7 +20,6 @@ enum Fact : uint32_t {
   kWeightFp32 = 1 << 23,
   kResidualFp32 = 1 << 24,
   kFp8E5m2 = 1 << 25,
-  kReleaseEarly = 1 << 26,
 };
 
 // A tensor seen as [outer, inner, column], with strides in elements.
@@ -64,6 +63,18 @@ constexpr int kMaxCluster = 8;
 // The flags that the leanest kernels are compiled for, with the weight in x's dtype.
 constexpr uint32_t kLeanNorm = kHasWeight | kHasOut;
 constexpr uint32_t kLeanAdd = kLeanNorm | kHasResidual | kHasResidualOut;
-constexpr uint32_t kSchedulingFlags = kPdl | kReleaseEarly | kHoldDependents;
+constexpr uint32_t kRoundingFlags = kRoundSum | kRoundBeforeWeight;
+constexpr uint32_t kLeanOptions = kHasResidual | kHasResidualOut | kWeightFp32 | kRoundingFlags;
+constexpr uint32_t kLeanFp8 = (kLeanAdd & ~kHasOut) | kHasFp8 | kHasScales | kScalePerBlock;
+constexpr uint32_t kLeanFp8Options = kHasOut | kPowerOfTwo | kRoundingFlags;
+
+// When a CUDA kernel releases its dependents, if before it has its sum of squares. A dependent
+// that arrives early is slow to wake, so the best moment is the one that has it arrive just in
+// time.
+constexpr uint32_t kReleaseAtStart = 1 << 26, kReleaseOnceLoaded = 1 << 27,
+                   kReleaseOnceShuffled = 1 << 28;
+constexpr uint32_t kReleaseOnceSent = 1 << 29;  // a collective's, while it still waits for peers
+constexpr uint32_t kReleaseFlags = kReleaseAtStart | kReleaseOnceLoaded | kReleaseOnceShuffled;
+constexpr uint32_t kSchedulingFlags = kPdl | kHoldDependents;
 
 }  // namespace normfuse

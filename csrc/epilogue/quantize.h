@@ -38,10 +38,10 @@ NORMFUSE_DEVICE Packed quantize_as(const Floats& y, float inverse, float largest
   return bytes;
 }
 
-NORMFUSE_DEVICE Packed quantize(const Job& job, const Floats& y, float scale) {
+NORMFUSE_DEVICE Packed quantize(const Job& job, const Floats& y, float scale, bool e5m2) {
   const float inverse = gpu::divide(1.0f, scale);
-  return job.flags & kFp8E5m2 ? quantize_as<true>(y, inverse, job.fp8_max)
-                              : quantize_as<false>(y, inverse, job.fp8_max);
+  return e5m2 ? quantize_as<true>(y, inverse, job.fp8_max)
+              : quantize_as<false>(y, inverse, job.fp8_max);
 }
 
 }  // namespace normfuse

@@ -3,6 +3,7 @@
 // implicit fused multiply-add.
 #pragma once
 
+#include "epilogue/compact_job.h"
 #include "epilogue/quantize.h"
 
 namespace normfuse {
@@ -11,18 +12,35 @@ constexpr uint32_t kAnyFlags = ~0u;
 
 // What a kernel fixes at compile time. Flags in kAlways are taken as set, and flags in neither
 // mask as clear, so a lean kernel is this same source with its branches folded away.
-template <class Format, int kVectors_, uint32_t kAlways, uint32_t kMaybe, bool kClustered,
-          bool kLoops_ = false, bool kAligned_ = true>
+template <class Format, int kVectors_, uint32_t kAlways, uint32_t kMaybe, Blocks kBlocks,
+          int kTerms = 32, bool kLoops_ = false, bool kAligned_ = true>
 struct Shape {
   using T = Format;
-  using Team = normfuse::Team<kVectors_, kClustered, kMaybe == kAnyFlags ? 256 : 32>;
+  using Team = normfuse::Team<kVectors_, kBlocks, kTerms>;
   static constexpr int kVectors = kVectors_;
-  static constexpr bool kLoops = kLoops_, kAligned = kAligned_, kLean = kMaybe != kAnyFlags;
+  static constexpr bool kLoops = kLoops_, kAligned = kAligned_,
+                        kMayFindPeak = kMaybe & kScalePerRow;
 
   NORMFUSE_DEVICE static bool has(const Job& job, uint32_t flag) {
     return (kAlways & flag) || (kMaybe & flag & job.flags);
   }
 };
+
+// Costs nothing: the compiler reads each field from the parameters where it is used.
+NORMFUSE_DEVICE Job expand(const CompactJob& c) {
+  auto operand = [](void* data, CompactJob::Strides s, int32_t column = 1) {
+    return Operand{data, s.outer, s.inner, column};
+  };
+  // clang-format off
+  return {c.outers * c.heads, c.heads, c.width, c.flags,
+          c.eps, c.inverse_width, c.multiplier, c.weight_offset,
+          operand(c.x, c.x_strides), operand(c.residual, c.residual_strides), operand(c.weight, {}),
+          operand(c.out, c.out_strides), operand(c.residual_out, c.residual_out_strides),
+          operand(c.rstd, c.rstd_strides), operand(c.fp8, c.fp8_strides),
+          operand(c.scales, c.scales_strides, c.scales_column),
+          c.static_scale, c.fp8_max};
+  // clang-format on
+}
 
 template <class S>
 class Epilogue {
@@ -84,7 +102,8 @@ class Epilogue {
     uint32_t peak = 0;
     for (int chunk = 0; chunk < chunks; ++chunk) {
       // A looping team writes only in its last pass, so a call in place rereads its true inputs.
-      if (chunks > 1 || pass == kSumSquares) load(chunk, source, chunks == 1 || pass == kWrite);
+      if (chunks > 1 || pass == kSumSquares)
+        load(chunk, source, chunks == 1 || pass == kWrite, last && chunks == 1);
       if (pass == kSumSquares) sum_squares(chunk, chunks, last && chunks == 1);
       if (pass == kFindPeak) peak = Larger{}(peak, chunk_peak());
       if (pass == kWrite) write(chunk, sink);
@@ -93,7 +112,7 @@ class Epilogue {
   }
 
   template <class Source>
-  NORMFUSE_DEVICE void load(int chunk, Source& source, bool store_sum) {
+  NORMFUSE_DEVICE void load(int chunk, Source& source, bool store_sum, bool may_release) {
     Packed x[kVectors], residual[kVectors];
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -103,7 +122,7 @@ class Epilogue {
       weights_[v] = has(kHasWeight) ? weight_.load(team_.column(chunk, v)) : Packed{};
     }
     source(chunk, x);
-    if (has(kReleaseEarly)) gpu::release_dependents();
+    if (may_release && has(kReleaseAtStart)) gpu::release_dependents();
 
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
@@ -120,6 +139,11 @@ class Epilogue {
     }
   }
 
+  // No sum of squares is -0. The test only keeps the compiler from moving the release ahead.
+  NORMFUSE_DEVICE static void release_once_known(bool wanted, uint32_t sum) {
+    if (wanted && sum != 0x80000000) gpu::release_dependents();
+  }
+
   NORMFUSE_DEVICE void sum_squares(int chunk, int chunks, bool release) {
     if (has(kPassThrough)) {
       if (release) gpu::release_dependents();
@@ -133,9 +157,12 @@ class Epilogue {
       for (int i = 0; i < kVector; ++i) squares[i] = gpu::as_bits(u_[v].at[i] * u_[v].at[i]);
       sums[v] = tree<kVector>(squares, Add{});
     }
+    release_once_known(release && has(kReleaseOnceLoaded), sums[0]);
     team_.contribute(sums, Add{});
-    if (release) gpu::release_dependents();
+    release_once_known(release && has(kReleaseOnceShuffled), sums[0]);
+    if (!S::kLoops) prepare_factors();
     uint32_t sum = team_.collect(Add{});
+    release_once_known(release, sum);
     if (chunks > 1) {
       team_.keep_chunk_sum(chunk, sum);
       if (chunk + 1 < chunks) return;
@@ -145,15 +172,32 @@ class Epilogue {
     if (has(kHasRstd) && team_.leads()) element(job_.rstd) = rstd_value_;
   }
 
+  NORMFUSE_DEVICE Floats weight_factor(int v) const {
+    Floats factor = unpack<T>(weights_[v], has(kWeightFp32));
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) factor.at[i] += job_.weight_offset;
+    return factor;
+  }
+
+  // Work that fills the wait for the team's sum. A looping kernel has no registers to spare.
+  NORMFUSE_DEVICE void prepare_factors() {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      factors_[v] = weight_factor(v);
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kVector; ++i) gpu::settle(factors_[v].at[i]);
+    }
+  }
+
   NORMFUSE_DEVICE Packed normalized(int v) const {
     if (has(kPassThrough)) return weights_[v];
     Floats n;
     NORMFUSE_UNROLL
     for (int i = 0; i < kVector; ++i) n.at[i] = u_[v].at[i] * rstd_value_;
     if (has(kRoundBeforeWeight)) n = unpack<T>(pack<T>(n));
-    const Floats weight = unpack<T>(weights_[v], has(kWeightFp32));
+    const Floats factor = S::kLoops ? weight_factor(v) : factors_[v];
     NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; ++i) n.at[i] *= weight.at[i] + job_.weight_offset;
+    for (int i = 0; i < kVector; ++i) n.at[i] *= factor.at[i];
     return pack<T>(n);
   }
 
@@ -191,7 +235,8 @@ class Epilogue {
       sink(column, y);
       if (has(kHasFp8)) {
         const Floats rounded = unpack<T>(y);
-        row(job_.fp8, 1).store(column, quantize(job_, rounded, scale_of(column, rounded)));
+        row(job_.fp8, 1)
+            .store(column, quantize(job_, rounded, scale_of(column, rounded), has(kFp8E5m2)));
       }
     }
   }
@@ -200,7 +245,7 @@ class Epilogue {
   typename S::Team& team_;
   const int outer_, inner_;
   Tensor residual_, residual_out_, weight_, out_;
-  Floats u_[kVectors] = {};
+  Floats u_[kVectors] = {}, factors_[kVectors] = {};
   Packed weights_[kVectors] = {};
   float rstd_value_ = 1.0f, row_scale_ = 1.0f;
 };

@@ -38,9 +38,12 @@ NORMFUSE_DEVICE void tree_over_lanes(uint32_t (&terms)[kCount], Op op) {
   }
 }
 
+enum class Blocks { kOne, kMany, kEither };
+
 // kTerms bounds the team's warps x kVectors, and a looping team's chunks.
-template <int kVectors, bool kClustered, int kTerms>
+template <int kVectors, Blocks kBlocks, int kTerms>
 class Team {
+  static constexpr bool kClustered = kBlocks != Blocks::kOne;
   static constexpr int kWarpColumns = gpu::kLanes * kVector;
 
   struct Shared {
@@ -67,13 +70,18 @@ class Team {
       if (reuse) shared_.chunk_sums[i] = 0;
       if (kTerms <= gpu::kLanes) break;
     }
-    if (blocks_ == 1) return;
+    if (!is_cluster()) return;
     if (gpu::thread() == 0) {
       gpu::mailbox_open(&shared_.mailbox[0]);
       if (reuse) gpu::mailbox_open(&shared_.mailbox[1]);
     }
     gpu::sync_block();
-    gpu::sync_cluster();
+    gpu::cluster_arrive();
+  }
+
+  // Once, after open() and before any exchange. Best called while loads are in flight.
+  NORMFUSE_DEVICE void await_open() const {
+    if (is_cluster()) gpu::cluster_wait();
   }
 
   NORMFUSE_DEVICE static int index() { return kClustered ? gpu::cluster_x() : gpu::block_x(); }
@@ -90,14 +98,17 @@ class Team {
   template <class Op>
   NORMFUSE_DEVICE void contribute(uint32_t (&terms)[kVectors], Op op) {
     const int lane = gpu::thread() % gpu::kLanes, turn = exchanges_ % 2;
-    if (blocks_ > 1 && gpu::thread() == 0) gpu::mailbox_expect(&shared_.mailbox[turn], terms_);
+    if (is_cluster() && gpu::thread() == 0) gpu::mailbox_expect(&shared_.mailbox[turn], terms_);
     tree_over_lanes<gpu::kLanes>(terms, op);
     if (lane >= blocks_) return;
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       uint32_t* slot = &shared_.terms[turn][first_term_ + v];
-      if (blocks_ == 1) *slot = terms[v];
-      if (blocks_ > 1) gpu::mailbox_post(&shared_.mailbox[turn], lane, slot, terms[v]);
+      if (is_cluster()) {
+        gpu::mailbox_post(&shared_.mailbox[turn], lane, slot, terms[v]);
+      } else {
+        *slot = terms[v];
+      }
     }
   }
 
@@ -105,8 +116,11 @@ class Team {
   template <class Op>
   NORMFUSE_DEVICE uint32_t collect(Op op) {
     const int turn = exchanges_ % 2;
-    if (blocks_ == 1) gpu::sync_block();
-    if (blocks_ > 1) gpu::mailbox_wait(&shared_.mailbox[turn], exchanges_ / 2 % 2);
+    if (is_cluster()) {
+      gpu::mailbox_wait(&shared_.mailbox[turn], exchanges_ / 2 % 2);
+    } else {
+      gpu::sync_block();
+    }
     ++exchanges_;
     return combine(shared_.terms[turn], op);
   }
@@ -124,6 +138,10 @@ class Team {
   }
 
  private:
+  NORMFUSE_DEVICE bool is_cluster() const {
+    return kBlocks == Blocks::kMany || (kBlocks == Blocks::kEither && blocks_ > 1);
+  }
+
   template <class Op>
   NORMFUSE_DEVICE static uint32_t combine(const uint32_t* terms, Op op) {
     if constexpr (kTerms <= 32) {

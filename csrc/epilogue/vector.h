@@ -15,6 +15,11 @@ struct Packed {
 
 struct Floats {
   float at[kVector];
+
+  NORMFUSE_DEVICE void operator+=(const Floats& other) {
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) at[i] += other.at[i];
+  }
 };
 
 struct Bf16 {

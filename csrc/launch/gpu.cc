@@ -11,10 +11,34 @@ namespace {
 constexpr int kNativeKernels = static_cast<int>(Native::kCount) * 3;
 
 constexpr const char* kFormatNames[] = {"Bf16", "Fp16", "Fp32"};
-constexpr const char* kNativeNames[] = {
-    "norm_lean",     "norm_lean_clustered", "add_lean", "add_lean_clustered", "norm_any",
-    "dual_lean",     "push_lean",           "push",     "push_unaligned",     "pull",
-    "pull_unaligned"};
+constexpr const char* kNativeNames[] = {"norm_1",
+                                        "norm_1_clustered",
+                                        "norm_2",
+                                        "norm_2_clustered",
+                                        "add_1",
+                                        "add_1_clustered",
+                                        "add_2",
+                                        "add_2_clustered",
+                                        "norm_options",
+                                        "add_fp8",
+                                        "norm_any",
+                                        "dual_lean",
+                                        "push",
+                                        "push_unaligned",
+                                        "pull",
+                                        "pull_unaligned",
+                                        "push_common",
+                                        "pull_common",
+                                        "one_shot_plain_2",
+                                        "one_shot_plain_4",
+                                        "one_shot_plain_8",
+                                        "one_shot_add_2",
+                                        "one_shot_add_4",
+                                        "one_shot_add_8",
+                                        "one_shot_any_2",
+                                        "one_shot_any_4",
+                                        "one_shot_any_8"};
+static_assert(std::size(kNativeNames) == static_cast<size_t>(Native::kCount));
 
 int native_image(NativeModule module, Dtype dtype) {
   return kVariantCount + 3 * static_cast<int>(module) + static_cast<int>(dtype);
@@ -87,7 +111,7 @@ Kernel Gpu::kernel(Native native, Dtype dtype) {
             slot = kVariantCount + 3 * index + static_cast<int>(dtype);
   if (void* function = functions_[slot].load(std::memory_order_acquire)) return {function, 0};
   const NativeModule module =
-      native < Native::kPushLean ? NativeModule::kFewRows : NativeModule::kCollectives;
+      native < Native::kPush ? NativeModule::kFewRows : NativeModule::kCollectives;
   const std::string name =
       text("normfuse_", kNativeNames[index], "_", kFormatNames[static_cast<int>(dtype)]);
   return load(slot, native_image(module, dtype), name.c_str());

@@ -12,19 +12,27 @@ namespace normfuse {
 
 // The kernels of norm/few_rows.cu, and then those of collective/kernels.cu.
 enum class Native : uint8_t {
-  kNormLean,
-  kNormLeanClustered,
-  kAddLean,
-  kAddLeanClustered,
+  kNormLean,  // each of these two is followed by its clustered form, and by both with two vectors
+  kAddLean = kNormLean + 4,
+  kNormOptions = kAddLean + 4,
+  kAddFp8,
   kNormAny,
   kDualLean,
-  kPushLean,
   kPush,
   kPushUnaligned,
   kPull,
   kPullUnaligned,
-  kCount,
+  kPushCommon,  // from here on, only for the 16-bit formats
+  kPullCommon,
+  kOneShotPlain,  // each of these three is followed by its forms for 4 and for 8 senders
+  kOneShotAdd = kOneShotPlain + 3,
+  kOneShotAny = kOneShotAdd + 3,
+  kCount = kOneShotAny + 3,
 };
+
+inline Native after(Native kernel, int places) {
+  return static_cast<Native>(static_cast<int>(kernel) + places);
+}
 
 struct Needs {
   Family family;

@@ -5,12 +5,13 @@
 namespace normfuse {
 
 struct TwoJobs {
-  Job job[2];
+  CompactJob job[2];
 };
 
-// The grid is (heads x cluster, outer, job).
+// The grid is (heads x cluster, outers, job).
 template <class S>
-NORMFUSE_DEVICE void norm_one_row(const Job& job) {
+NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job) {
+  const Job job = expand(compact_job);
   typename S::Team team;
   const int outer = gpu::block_y(), inner = team.index();
   Row<true> x(job.x, outer, inner, job.width, S::T::kBytes);
@@ -19,25 +20,45 @@ NORMFUSE_DEVICE void norm_one_row(const Job& job) {
   auto source = [&](int chunk, Packed(&vectors)[S::kVectors]) {
     NORMFUSE_UNROLL
     for (int v = 0; v < S::kVectors; ++v) vectors[v] = x.load(team.column(chunk, v));
+    team.await_open();
   };
-  team.open(!S::kLean);
+  team.open(S::kMayFindPeak);
   gpu::wait_for_producers();
   epilogue.run(source, [](int, const Packed&) {}, true);
 }
 
-template <uint32_t kFlags, bool kClustered>
-using Lean = Shape<NORMFUSE_FORMAT, 2, kFlags, kReleaseEarly, kClustered>;
+template <int kVectors, uint32_t kFlags, Blocks kBlocks, uint32_t kMaybe = 0>
+using Lean =
+    Shape<NORMFUSE_FORMAT, kVectors, kFlags, kMaybe | (kBlocks == Blocks::kOne ? 0 : kReleaseFlags),
+          kBlocks, kBlocks == Blocks::kOne ? 16 * kVectors : 32>;
 
-NORMFUSE_KERNEL(norm_lean, Job) { norm_one_row<Lean<kLeanNorm, false>>(p); }
-NORMFUSE_KERNEL(norm_lean_clustered, Job) { norm_one_row<Lean<kLeanNorm, true>>(p); }
-NORMFUSE_KERNEL(add_lean, Job) { norm_one_row<Lean<kLeanAdd, false>>(p); }
-NORMFUSE_KERNEL(add_lean_clustered, Job) { norm_one_row<Lean<kLeanAdd, true>>(p); }
-NORMFUSE_KERNEL(norm_any, Job) { norm_one_row<Shape<NORMFUSE_FORMAT, 2, 0, kAnyFlags, true>>(p); }
+// A number in a name is the vectors that a thread holds.
+#define NORMFUSE_LEAN(name, flags)                                                         \
+  NORMFUSE_KERNEL(name##_1, CompactJob) { norm_one_row<Lean<1, flags, Blocks::kOne>>(p); } \
+  NORMFUSE_KERNEL(name##_1_clustered, CompactJob) {                                        \
+    norm_one_row<Lean<1, flags, Blocks::kMany>>(p);                                        \
+  }                                                                                        \
+  NORMFUSE_KERNEL(name##_2, CompactJob) { norm_one_row<Lean<2, flags, Blocks::kOne>>(p); } \
+  NORMFUSE_KERNEL(name##_2_clustered, CompactJob) {                                        \
+    norm_one_row<Lean<2, flags, Blocks::kMany>>(p);                                        \
+  }
+
+NORMFUSE_LEAN(norm, kLeanNorm)
+NORMFUSE_LEAN(add, kLeanAdd)
+NORMFUSE_KERNEL(norm_options, CompactJob) {
+  norm_one_row<Lean<1, kLeanNorm, Blocks::kEither, kLeanOptions>>(p);
+}
+NORMFUSE_KERNEL(add_fp8, CompactJob) {
+  norm_one_row<Lean<1, kLeanFp8, Blocks::kEither, kLeanFp8Options>>(p);
+}
+NORMFUSE_KERNEL(norm_any, CompactJob) {
+  norm_one_row<Shape<NORMFUSE_FORMAT, 2, 0, kAnyFlags, Blocks::kEither, 256>>(p);
+}
 
 NORMFUSE_KERNEL(dual_lean, TwoJobs) {
-  const Job& job = p.job[gpu::block_z()];
-  if (gpu::block_x() >= job.heads || gpu::block_y() * job.heads >= job.rows) return;
-  norm_one_row<Lean<kLeanNorm, false>>(job);
+  const CompactJob& job = p.job[gpu::block_z()];
+  if (gpu::block_x() >= job.heads || gpu::block_y() >= job.outers) return;
+  norm_one_row<Lean<1, kLeanNorm, Blocks::kOne>>(job);
 }
 
 }  // namespace normfuse

@@ -7,7 +7,7 @@
 namespace normfuse {
 
 // Each launches the aligned job or jobs and returns true, or returns false.
-bool launch_few_rows(Gpu& gpu, Dtype dtype, Job& job);
+bool launch_few_rows(Gpu& gpu, Dtype dtype, const Job& job);
 bool launch_few_rows(Gpu& gpu, Dtype dtype, const Job (&jobs)[2]);
 
 }  // namespace normfuse

@@ -50,7 +50,7 @@ void launch_norm(const Tensor& x, const Request& request) {
   Gpu& gpu = Gpu::of(x.raw->device, x.name);
   if (x.elements == 0) return;
   const Needs needs = request.needs(Family::kForward, x);
-  Rows(x, request).for_each_job([&](Job& job) {
+  Rows(x, request).for_each_job([&](const Job& job) {
     if (needs.aligned && launch_few_rows(gpu, x.dtype, job)) return;
     const Variant& variant = choose_variant(needs);
     gpu.launch(variant, tiles(job, variant), job.flags & kPdl, job);

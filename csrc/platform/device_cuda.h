@@ -27,6 +27,7 @@ NORMFUSE_DEVICE T& shared() {
 
 NORMFUSE_DEVICE void sync_block() { __syncthreads(); }
 NORMFUSE_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
+NORMFUSE_DEVICE bool warp_any(bool vote) { return __any_sync(~0u, vote); }
 NORMFUSE_DEVICE uint32_t shuffle_xor(uint32_t v, int lanes) {
   return __shfl_xor_sync(~0u, v, lanes);
 }
@@ -84,6 +85,10 @@ NORMFUSE_DEVICE Quad load_streaming(const void* at) {
   return q;
 }
 
+NORMFUSE_DEVICE void prefetch(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
 // A predicate, where the compiler would branch and move the work for the store behind the branch.
 NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
   asm volatile(
@@ -94,6 +99,7 @@ NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
 }
 
 // Has the compiler work out a value here, not where it is first used.
+NORMFUSE_DEVICE void settle(float& value) { asm volatile("" : "+f"(value)); }
 NORMFUSE_DEVICE void settle(char*& address) { asm volatile("" : "+l"(address)); }
 
 NORMFUSE_DEVICE Pair load_relaxed_system(const Pair* at) {
@@ -184,10 +190,10 @@ NORMFUSE_DEVICE void mailbox_wait(uint64_t* box, int parity) {
       : "memory");
 }
 
-NORMFUSE_DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                   : "memory");
+NORMFUSE_DEVICE void cluster_arrive() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
+NORMFUSE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 #endif
 

@@ -39,12 +39,14 @@ NORMFUSE_DEVICE void sync_block() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
+NORMFUSE_DEVICE bool warp_any(bool vote) { return __builtin_amdgcn_ballot_w64(vote) != 0; }
+
 NORMFUSE_DEVICE bool sync_block_any(bool vote) {
   struct Ballots {
     bool of_wave[16];
   };
   Ballots& ballots = shared<Ballots>();
-  ballots.of_wave[thread() / kLanes] = __builtin_amdgcn_ballot_w64(vote) != 0;
+  ballots.of_wave[thread() / kLanes] = warp_any(vote);
   sync_block();
   bool any = false;
   for (int wave = 0; wave < threads() / kLanes; ++wave) any |= ballots.of_wave[wave];
@@ -95,11 +97,14 @@ NORMFUSE_DEVICE Quad load_streaming(const void* at) {
   return {{v.x, v.y, v.z, v.w}};
 }
 
+NORMFUSE_DEVICE void prefetch(const void*) {}
+
 NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
   if (wanted) *global<Lanes4>(at) = Lanes4{q.word[0], q.word[1], q.word[2], q.word[3]};
 }
 
-NORMFUSE_DEVICE void settle(char*&) {}
+template <class T>
+NORMFUSE_DEVICE void settle(T&) {}
 
 NORMFUSE_DEVICE Pair load_relaxed_system(const Pair* at) {
   auto words = global<uint64_t>(at);

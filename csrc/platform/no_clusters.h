@@ -15,6 +15,7 @@ NORMFUSE_DEVICE void mailbox_open(uint64_t*) {}
 NORMFUSE_DEVICE void mailbox_expect(uint64_t*, int) {}
 NORMFUSE_DEVICE void mailbox_post(uint64_t*, int, uint32_t*, uint32_t) {}
 NORMFUSE_DEVICE void mailbox_wait(uint64_t*, int) {}
-NORMFUSE_DEVICE void sync_cluster() {}
+NORMFUSE_DEVICE void cluster_arrive() {}
+NORMFUSE_DEVICE void cluster_wait() {}
 
 }  // namespace normfuse::gpu

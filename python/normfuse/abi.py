@@ -35,7 +35,6 @@ HAS_SCALES = 1 << 22
 WEIGHT_FP32 = 1 << 23
 RESIDUAL_FP32 = 1 << 24
 FP8_E5M2 = 1 << 25
-RELEASE_EARLY = 1 << 26
 
 # Collective operations.
 ALL_REDUCE = 0

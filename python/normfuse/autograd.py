@@ -11,7 +11,6 @@ from torch import Tensor
 
 from normfuse import abi, library
 from normfuse.request import Request
-from normfuse.runtime.eager import new_like
 
 OUT_ARGUMENTS = "functions with out=... arguments"
 
@@ -132,8 +131,8 @@ _register(library.norm_backward, _refuse_second_derivative)
 
 def _completed(x: Tensor, r: Request) -> tuple[Tensor, Request]:
     if r.residual is not None and r.residual_out is None:
-        r = r._replace(residual_out=new_like(r.residual))
-    return x, r._replace(out=new_like(x)) if r.out is None else r
+        r = r._replace(residual_out=r.residual.new_empty(r.residual.shape))
+    return x, r._replace(out=x.new_empty(x.shape)) if r.out is None else r
 
 
 def norm(x: Tensor, r: Request, memory_efficient: bool) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from normfuse.runtime import eager
 
 LIBRARY = torch.library.Library("normfuse", "DEF")
 
-_is_compiling = torch.compiler.is_compiling
+_is_compiling = torch.compiler.is_dynamo_compiling  # other tracers show as dispatch modes
 _is_grad_enabled = torch.is_grad_enabled
 _any_requires_grad = torch._C._any_requires_grad
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -24,11 +24,11 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 def needs_operator(x: object, *others: object) -> bool:
     """Must this call be seen by a compiler, a dispatch mode or autograd?"""
-    return bool(
+    return (
         _is_compiling()
         or type(x) is not Tensor
         or (_is_grad_enabled() and _any_requires_grad(x, *others))
-        or _dispatch_modes()
+        or _dispatch_modes() > 0
         or forward_ad._current_level >= 0
     )
 

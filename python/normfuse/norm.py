@@ -12,7 +12,7 @@ Host time matters here as much as the kernel's, so eager calls spell out the FFI
 from torch import Tensor
 
 from normfuse import autograd
-from normfuse.abi import OUT_IS_X, RESIDUAL_OUT_IS_RESIDUAL
+from normfuse.abi import OUT_IS_X, PDL, RESIDUAL_OUT_IS_RESIDUAL
 from normfuse.checks import expect_tensor
 from normfuse.library import needs_operator
 from normfuse.request import Request, option_flags
@@ -32,7 +32,7 @@ def rms_norm(
     memory_efficient: bool = False,
 ) -> Tensor:
     """x * rsqrt(mean(x * x) + eps) * (weight + weight_offset). `out=x` works in place."""
-    flags = option_flags(False, round_before_weight, pdl)
+    flags = option_flags(False, round_before_weight, pdl) if round_before_weight or not pdl else PDL
     if needs_operator(x, weight, out):
         request = Request(None, weight, out, eps=eps, weight_offset=weight_offset, flags=flags)
         y: Tensor = autograd.norm(x, request, memory_efficient)[0]
@@ -70,7 +70,9 @@ def add_rms_norm(
 
     `out=x, residual_out=residual` works in place.
     """
-    flags = option_flags(round_sum, round_before_weight, pdl)
+    flags = PDL
+    if round_sum or round_before_weight or not pdl:
+        flags = option_flags(round_sum, round_before_weight, pdl)
     if type(residual) is not Tensor or needs_operator(x, residual, weight, out, residual_out):
         tensors = expect_tensor("residual", residual), weight, out, residual_out, None, None, None
         request = Request(*tensors, eps, multiplier, weight_offset, 1.0, flags)

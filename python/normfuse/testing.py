@@ -24,7 +24,8 @@ def local_ranks(
     Each rank keeps to its share of the SMs, since all must run at once. Set
     CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts, so that the streams do not queue behind one
     another. While one rank's call waits for another's, the host must not wait for the GPU; loading
-    a kernel for the first time and growing torch's memory pool can both do that.
+    a kernel for the first time and growing torch's memory pool can both do that. A PDL kernel
+    that fills the GPU can likewise keep a rank out, unless the call before has `hold_dependents`.
     """
     connect.expect_integer("n", n, 1, abi.MAX_RANKS)
     wishes = connect.Wishes(max_tokens, hidden, dtype, transport, push_limit, None, persistent)

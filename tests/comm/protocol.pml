@@ -15,8 +15,11 @@
 #ifndef CALLS
 #define CALLS 5
 #endif
-#ifndef INBOX_SLOTS
-#define INBOX_SLOTS 4
+#ifndef INBOX_TURNS /* slots in a pair */
+#define INBOX_TURNS 2
+#endif
+#ifndef INBOX_PAIRS
+#define INBOX_PAIRS 2
 #endif
 #ifndef STAGING_SLOTS
 #define STAGING_SLOTS 2
@@ -40,6 +43,7 @@
 #define ROWS 2
 #define WRAP 8 /* a power of two, like the real counter's; the third call's number is 0 */
 #define NUMBER ((call + WRAP - 2) % WRAP)
+#define ERA 4 /* calls between changes of the pair of inbox slots */
 #define STAMP (call + 1)
 #define DATA(phase) (2 * STAMP + phase)
 #define OWNER(row) (row % (RANKS - 1))
@@ -56,6 +60,7 @@ typedef Plan {
 Plan plans[CALLS];
 #define plan plans[call]
 
+#define INBOX_SLOTS (INBOX_TURNS * INBOX_PAIRS)
 #define INBOX_CELLS (RANKS * INBOX_SLOTS * RANKS * ROWS)
 #define STAGING_CELLS (RANKS * STAGING_SLOTS * ROWS)
 #define HEADER_CELLS (RANKS * HEADER_SLOTS * RANKS)
@@ -64,9 +69,10 @@ byte inboxes[INBOX_CELLS], stagings[STAGING_CELLS], headers[HEADER_CELLS], flags
 hidden byte i, ranks_done;
 byte finished[RANKS]; /* blocks, over all calls */
 
-#define INBOX_START(at, number) ((at * INBOX_SLOTS + (number) % INBOX_SLOTS) * RANKS * ROWS)
+#define SLOT(resting) ((NUMBER / ERA + resting) % INBOX_PAIRS * INBOX_TURNS + NUMBER % INBOX_TURNS)
+#define INBOX_START(at, resting) ((at * INBOX_SLOTS + SLOT(resting)) * RANKS * ROWS)
 /* As in push.h, a sender's place depends on the call's size. */
-#define INBOX(at, sender) inboxes[INBOX_START(at, NUMBER) + sender * plan.rows + row]
+#define INBOX(at, sender) inboxes[INBOX_START(at, 0) + sender * plan.rows + row]
 #define STAGING(at) stagings[(at * STAGING_SLOTS + NUMBER % STAGING_SLOTS) * ROWS + row]
 #define HEADER(at, sender) headers[(at * HEADER_SLOTS + NUMBER % HEADER_SLOTS) * RANKS + sender]
 #define FLAG(at, phase, sender) \
@@ -139,7 +145,7 @@ inline run_block() {
 
 /* A real call wipes one place in the slot, which may be any. */
 inline wipe() {
-  for (i : 0 .. RANKS * ROWS - 1) { inboxes[INBOX_START(rank, NUMBER + WRAP - 1) + i] = 0 }
+  for (i : 0 .. RANKS * ROWS - 1) { inboxes[INBOX_START(rank, 1) + i] = 0 }
 }
 
 /* No part of the protocol. Once all have finished a call, what it wrote is as wrong for any reader

@@ -75,7 +75,7 @@ def test_counters_survive_wrapping(make_ranks, push_limit, wrap):
 
 
 @pytest.mark.parametrize("transport", ["native"])
-@pytest.mark.parametrize("start", [0, 2**48 - 70])
+@pytest.mark.parametrize("start", [2**22 - 2, 2**48 - 2])
 def test_no_packet_lasts_until_its_stamp_comes_round(make_ranks, start):
     ranks = make_ranks(2, max_tokens=2, hidden=8, push_limit=ALGORITHMS["few rows"])
     for comm in ranks.comms:
@@ -87,10 +87,10 @@ def test_no_packet_lasts_until_its_stamp_comes_round(make_ranks, start):
     def marked_packets():
         return sum((workspace(comm).view(torch.int32) == marker).sum() for comm in ranks.comms)
 
-    ranks.run_in_turn([lambda comm, r: comm.all_reduce(x, out=outs[r])] * 4)  # one for each slot
-    assert marked_packets() > 100
-    # A slot has 24 pairs of packets, so a sweep takes 32 turns of the four slots.
-    ranks.run_in_turn([lambda comm, r: comm.all_reduce(x[:0], out=outs[r, :0])] * 4 * 33)
+    ranks.run_in_turn([lambda comm, r: comm.all_reduce(x, out=outs[r])] * 2)  # the last of an era
+    assert marked_packets() >= 32
+    # A slot has 24 pairs of packets, and each call of the next era wipes one.
+    ranks.run_in_turn([lambda comm, r: comm.all_reduce(x[:0], out=outs[r, :0])] * 2 * 24)
     assert marked_packets() == 0
     ranks.check()
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 MODEL = Path(__file__).with_name("protocol.pml")
-PLAN = Path(__file__).parents[2] / "csrc" / "collective" / "plan.h"
 WRONG_DATA, DEADLOCK = "assertion violated", "invalid end state"
 
 pytestmark = pytest.mark.skipif(shutil.which("spin") is None, reason="needs spin")
@@ -25,8 +24,7 @@ def search(folder, optimization="-O0", **settings):
 
 @pytest.mark.parametrize(("ranks", "blocks"), [(3, 1), (2, 2)])
 def test_no_interleaving_reads_wrong_data_or_deadlocks(tmp_path, ranks, blocks):
-    slots = re.search(r"kInboxSlots = (\d+)", PLAN.read_text())[1]
-    report = search(tmp_path, "-O1", RANKS=ranks, BLOCKS=blocks, INBOX_SLOTS=slots)
+    report = search(tmp_path, "-O1", RANKS=ranks, BLOCKS=blocks)
     assert "errors: 0" in report, report
     assert not re.search("Search not completed|depth too small|out of memory", report), report
 
@@ -34,8 +32,8 @@ def test_no_interleaving_reads_wrong_data_or_deadlocks(tmp_path, ranks, blocks):
 @pytest.mark.parametrize(
     ("setting", "value", "faults"),
     [
-        ("INBOX_SLOTS", 3, [DEADLOCK]),  # only at the wrap, which three does not divide
-        ("INBOX_SLOTS", 2, [DEADLOCK]),  # the wipe takes a packet of the next call
+        ("INBOX_TURNS", 1, [DEADLOCK]),  # the next call's packet replaces one not yet read
+        ("INBOX_PAIRS", 1, [DEADLOCK]),  # the wipe takes a packet that another block awaits
         ("STAGING_SLOTS", 1, [WRONG_DATA]),
         ("HEADER_SLOTS", 1, [DEADLOCK]),
         ("FLAG_SLOTS", 1, [DEADLOCK]),
@@ -47,6 +45,8 @@ def test_no_interleaving_reads_wrong_data_or_deadlocks(tmp_path, ranks, blocks):
     ids=str,
 )
 def test_every_slot_and_every_wait_is_needed(tmp_path, setting, value, faults):
-    report = search(tmp_path, RANKS=2, **{setting: value})
+    report = search(
+        tmp_path, RANKS=2, BLOCKS=2 if setting == "INBOX_PAIRS" else 1, **{setting: value}
+    )
     assert re.search(r"pan:1: (assertion violated|invalid end state)", report)[1] in faults, report
     assert "array index" not in report

@@ -70,8 +70,13 @@ inline bool sync_block_any(bool vote) {
   return emulator::meet(self().block->barrier, threads(), vote);
 }
 inline void sync_block() { sync_block_any(false); }
-inline void sync_cluster() {
-  emulator::meet(*self().cluster_barrier, threads() * cluster_blocks());
+inline bool warp_any(bool vote) {
+  return emulator::meet(self().block->warp_barriers[thread() / kLanes], kLanes, vote);
+}
+inline void cluster_arrive() { ++self().cluster_barrier->arrived; }
+
+inline void cluster_wait() {
+  while (self().cluster_barrier->arrived < threads() * cluster_blocks()) emulator::yield();
 }
 
 inline uint32_t shuffle_xor(uint32_t value, int lanes) {
@@ -133,6 +138,8 @@ T* aligned(const void* at) {
 }
 
 inline Quad load_streaming(const void* at) { return *aligned<Quad>(at); }
+inline void prefetch(const void*) {}
+inline void settle(float&) {}
 inline void settle(char*&) {}
 
 inline void store_if(bool wanted, void* at, Quad q) {

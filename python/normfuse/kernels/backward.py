@@ -12,6 +12,7 @@ import triton.language as tl
 
 from normfuse import abi
 from normfuse.kernels.access import (
+    STREAMED,
     address,
     entry_point,
     has,
@@ -32,8 +33,15 @@ def wants(job: tl.tuple, gradient: tl.constexpr) -> tl.tensor:
 def load_tile(
     job: tl.tuple, place: tl.tuple, columns: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    u = tl.load(address(job.saved, place, columns, S), mask, 0.0).to(tl.float32) * job.saved_scale
-    dy = tl.load(address(job.d_out, place, columns, S), mask, 0.0).to(tl.float32)
+    u = (
+        tl.load(address(job.saved, place, columns, S), mask, 0.0, eviction_policy=STREAMED).to(
+            tl.float32
+        )
+        * job.saved_scale
+    )
+    dy = tl.load(address(job.d_out, place, columns, S), mask, 0.0, eviction_policy=STREAMED).to(
+        tl.float32
+    )
     return u, dy
 
 
@@ -42,7 +50,9 @@ def load_incoming(
     job: tl.tuple, place: tl.tuple, columns: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     needed = has(job, abi.HAS_RESIDUAL_OUT) & wants(job, abi.WANT_X | abi.WANT_RESIDUAL)
-    return tl.load(address(job.d_residual_out, place, columns, S), mask & needed, 0.0)
+    return tl.load(
+        address(job.d_residual_out, place, columns, S), mask & needed, 0.0, eviction_policy=STREAMED
+    )
 
 
 @triton.jit

@@ -9,6 +9,7 @@ import triton.language as tl
 
 from normfuse import abi
 from normfuse.kernels.access import (
+    STREAMED,
     address,
     fetch_weight,
     has,
@@ -53,13 +54,15 @@ def round_if(wanted: tl.tensor, values: tl.tensor, dtype: tl.constexpr) -> tl.te
 def load_inputs(
     job: tl.tuple, place: tl.tuple, columns: tl.tensor, mask: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
-    x = tl.load(address(job.x, place, columns, S), mask, 0.0)
+    x = tl.load(address(job.x, place, columns, S), mask, 0.0, eviction_policy=STREAMED)
     residual = x
     if S.residual:
         given = mask & has(job, abi.HAS_RESIDUAL)
         # Adding -0 keeps the sign of a zero. Triton would make the literal a +0.
         nothing = tl.full((1, 1), -(2**31), tl.int32).to(tl.float32, bitcast=True)
-        residual = tl.load(address(job.residual, place, columns, S), given, nothing)
+        residual = tl.load(
+            address(job.residual, place, columns, S), given, nothing, eviction_policy=STREAMED
+        )
     return x, residual
 
 

@@ -116,7 +116,7 @@ def _stream_cases(
                     (OURS, partial(_time_ranks, comms, fused, rows)),
                     (
                         "unfused",
-                        partial(_time_unfused, context, make_steps, comms, unfused, rows, width),
+                        partial(_time_ranks, comms, unfused, rows),
                     ),
                 ]
                 # Its blocks spin with no timeout, so all of them must fit on the GPU at once.
@@ -125,21 +125,6 @@ def _stream_cases(
                         measure = partial(_time_flashinfer, context, f, n, rows, width)
                         contenders += [(FLASHINFER, partial(measure, pdl)) for pdl in (False, True)]
                 yield Case(f"{name}, {n} ranks, {rows} x {width}", name, contenders)
-
-
-def _time_unfused(
-    context: Context,
-    make_steps: Steps,
-    comms: Sequence[Communicator],
-    steps: Sequence[Step],
-    rows: int,
-    width: int,
-) -> float:
-    # Load each rank's norm kernel first, through a lone rank: a load could wait on a spinning one.
-    with local_ranks(1, max_tokens=rows, hidden=width)[0] as alone:
-        for own in {rows, *balanced_split(rows, len(comms))}:
-            make_steps(context, alone, own, width)[1]()
-    return _time_ranks(comms, steps, rows)
 
 
 def all_reduce(context: Context) -> Iterator[Case]:
@@ -167,9 +152,15 @@ def link(context: Context) -> Iterator[Case]:
     usual: dict[int, Sequence[int]] = dict.fromkeys((4096, 7168), tuple(2**i for i in range(13)))
 
     def measure(step: Step, rows: int) -> float:
+        step()
         if nccl:
             return time_graphs([[step]], _calls(rows))
-        return time_on_host(lambda: (step(), devices.synchronize(context.device)), 1)
+
+        def finished_step() -> None:
+            step()
+            devices.synchronize(context.device)
+
+        return time_on_host(finished_step, 1)
 
     def ours(rows: int, width: int, push_limit: int | None) -> float:
         with Communicator(max_tokens=rows, hidden=width, timeout=60, push_limit=push_limit) as comm:
@@ -178,9 +169,8 @@ def link(context: Context) -> Iterator[Case]:
         return microseconds
 
     for rows, width in context.shapes(usual):
-        baseline = partial(
-            _library_all_reduce, *context.random(2, rows, width), context.random(width)
-        )
+        x, residual = context.random(2, rows, width)
+        baseline = partial(_library_all_reduce, x, residual, context.random(width))
         contenders: list[tuple[str, Callable[[], float]]] = [
             (OURS, partial(ours, rows, width, None))
         ]

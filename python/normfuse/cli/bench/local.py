@@ -134,7 +134,7 @@ def dual(context: Context) -> Iterator[Case]:
         (x1, x2), (y1, y2) = (packed.split(split, 1) for packed in context.random(2, rows, width))
         w1, w2 = context.random(width).split(split)
         first = partial(normfuse.rms_norm, x1, w1, out=y1)
-        contenders = [
+        contenders: list[tuple[str, Callable[..., Any]]] = [
             (OURS, partial(normfuse.dual_rms_norm, x1, w1, x2, w2, out1=y1, out2=y2)),
             ("wider half", first),
             ("two calls", lambda: (first(), normfuse.rms_norm(x2, w2, out=y2))),

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -59,11 +60,12 @@ class Context:
                 yield rows, width
 
     def buffer_sets(self, is_few: bool, bytes_each: int) -> int:
-        """Few rows stay in the cache, as they do in decoding. Many must come from memory."""
+        """Few rows stay in the cache, as they do in decoding. Many must come from memory,
+        even in place, where a set takes half the bytes that a call moves."""
         if is_few or not self.on_gpu:
             return 1
-        cache: int = torch.cuda.get_device_properties(self.device).L2_cache_size
-        return min(-(-8 * cache // bytes_each), 1000)
+        l2: int = torch.cuda.get_device_properties(self.device).L2_cache_size
+        return min(-(-16 * l2 // bytes_each), 1000)
 
     def measure(self, case: Case) -> dict[str, float]:
         times: dict[str, float] = {}
@@ -91,15 +93,17 @@ def time_on_host(step: Step, calls: int, between: Step = lambda: None) -> float:
     return statistics.median(times[1:])
 
 
+@cache
+def _stream(index: int) -> torch.cuda.Stream:
+    """Kept, since every launch in a process takes 0.18 us longer once it has used several."""
+    return torch.cuda.Stream()
+
+
 def time_graphs(streams_steps: Sequence[Sequence[Step]], calls: int) -> float:
     """Median microseconds a call. Each list of steps is cycled through in a graph of its own, and
     the graphs replay side by side."""
-    streams = [torch.cuda.Stream() for _ in streams_steps]
+    streams = [_stream(index) for index in range(len(streams_steps))]
     graphs = [torch.cuda.CUDAGraph() for _ in streams_steps]
-    torch.cuda.synchronize()
-    for stream, steps in zip(streams, streams_steps, strict=True):
-        with torch.cuda.stream(stream):
-            steps[0]()
     torch.cuda.synchronize()
     for graph, stream, steps in zip(graphs, streams, streams_steps, strict=True):
         # Keeping each step's last result makes a function that allocates rotate its outputs too.
@@ -129,6 +133,7 @@ def time_graphs(streams_steps: Sequence[Sequence[Step]], calls: int) -> float:
 def time_steps(context: Context, steps: Sequence[Step], is_few: bool) -> float:
     if not context.on_gpu:
         return time_on_host(steps[0], 1)
+    steps[0]()  # whatever it must compile, it does before the capture
     return time_graphs(
         [steps], CALLS_PER_GRAPH if is_few else max(len(steps), 4 // len(steps) * len(steps))
     )

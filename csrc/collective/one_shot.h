@@ -1,0 +1,77 @@
+// The all-reduce for few rows, with one team to a row. It is Route::kToAll on the push channel,
+// and ranks may mix the two, but here all that can be worked out beforehand is.
+#pragma once
+
+#include "collective/push.h"
+#include "epilogue/row.h"
+
+namespace normfuse {
+
+// kSenders is the least power of two that covers the ranks. All their loads are in flight at once.
+template <class S, int kSenders>
+NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
+  using T = typename S::T;
+  static_assert(S::kVectors == 1);
+  const Group& group = plan.group;
+  const Job job = expand(plan.job);
+  auto is_rank = [&](int rank) { return rank < kSenders / 2 || rank < group.ranks; };
+  auto is_peer = [&](int rank) { return is_rank(rank) && rank != group.rank; };
+
+  typename S::Team team;
+  const int row = team.index(), column = team.column(0, 0), row_vectors = job.width / kVector;
+  const bool live = column < job.width;
+  // A thread past the row's end polls its last vector, so that the loop below needs no branch.
+  const int vector = row * row_vectors + (live ? column / kVector : row_vectors - 1);
+  const Row<true> x(job.x, 0, row, job.width, T::kBytes);
+  Epilogue<S> epilogue(job, team, 0, row);
+  team.open(S::kMayFindPeak);
+  Call call(group, gpu::block_x());
+  const PushChannel<T> channel(call, job.rows * row_vectors);
+  const int lane = gpu::thread() % gpu::kLanes, peer = lane < group.ranks ? lane : group.rank;
+
+  auto source = [&](int, Packed(&sum)[1]) {
+    const Packed own = x.load(column);
+    const Pair state = call.read_state();
+    team.await_open();
+    call.begin(state);
+    NORMFUSE_UNROLL
+    for (int rank = 0; rank < kSenders; ++rank) {
+      if (is_peer(rank) && live && !call.failed) channel.put(rank, vector, own);
+    }
+
+    if (job.flags & kReleaseOnceSent) gpu::release_dependents();
+
+    typename PushChannel<T>::Message messages[kSenders];
+    NORMFUSE_UNROLL
+    for (int rank = 0; rank < kSenders; ++rank) messages[rank] = channel.wrap(own);
+    Patience patience;
+    uint32_t missing;
+    do {
+      const Pair header = call.read_header(peer);
+      NORMFUSE_UNROLL
+      for (int rank = 0; rank < kSenders; ++rank) {
+        if (is_peer(rank)) messages[rank] = channel.fetch(rank, vector);
+      }
+      // Waiting on a header, which is sent first, spares the memory from polls of whole rows.
+      call.hear_from(peer, header);
+      call.failed = gpu::warp_any(call.failed);
+      missing = 0;
+      NORMFUSE_UNROLL
+      for (int rank = 0; rank < kSenders; ++rank)
+        missing |= channel.arrived(messages[rank]) ? 0 : 1u << rank;
+    } while (gpu::warp_any(missing && !call.failed && call.keep_waiting(patience, missing)));
+
+    Floats total = unpack<T>(channel.contents(messages[0]));
+    NORMFUSE_UNROLL
+    for (int rank = 1; rank < kSenders; ++rank) {
+      if (is_rank(rank)) total += unpack<T>(channel.contents(messages[rank]));
+    }
+    sum[0] = call.failed ? filled(kNanInEveryFormat) : live ? pack<T>(total) : Packed{};
+  };
+  gpu::wait_for_producers();
+  epilogue.run(source, [](int, const Packed&) {}, !(job.flags & kHoldDependents));
+  if (S::has(job, kPassThrough)) gpu::sync_block();  // else the sum of squares has been a barrier
+  call.end();
+}
+
+}  // namespace normfuse

@@ -1,0 +1,153 @@
+"""What the launchers hand to the driver."""
+
+import pytest
+import torch
+import tvm_ffi
+
+import normfuse
+from normfuse import abi, catalog, devices
+from normfuse.request import Request
+from normfuse.runtime import rows
+from normfuse.runtime.backends import BACKENDS
+from oracle import assert_norm, randn
+
+BF16, FP32 = torch.bfloat16, torch.float32
+
+
+@pytest.fixture
+def launches_of(simulator, use_backend):
+    def record(call, backend="aot"):
+        use_backend(backend)
+        simulator.executes, simulator.launches = False, []
+        call()
+        return simulator.launches
+
+    return record
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16, FP32], ids=str)
+@pytest.mark.parametrize("width", [8, 128, 136, 769, 2048, 7168, 16384, 70000])
+@pytest.mark.parametrize("other", [None, FP32], ids=str)
+def test_the_object_and_the_jit_make_the_same_launch(launches_of, dtype, width, other):
+    x, y = torch.empty(2, 50, 5, width, dtype=dtype)[:, :, :3]
+    residual, weight = (
+        torch.empty(x.shape, dtype=other or dtype),
+        torch.empty(width, dtype=other or dtype),
+    )
+
+    def call():
+        normfuse.add_rms_norm(x, residual, weight, 0.25, multiplier=2, out=y, residual_out=residual)
+
+    (aot,), (jit,) = launches_of(call), launches_of(call, "jit")
+    assert aot[:5] == jit[:5]
+    rounded = torch.tensor(jit.arguments[0].inverse_width).item()
+    assert aot.arguments[0][:-1] == jit.arguments[0]._replace(inverse_width=rounded)[:-1]
+
+
+@pytest.mark.parametrize("backend", ["aot", "jit"])
+def test_rows_past_2_to_the_32_elements_are_reached(launches_of, use_backend, simulator, backend):
+    """Only the pages that are touched take memory."""
+    memory = torch.empty(2**32 + 2**20, dtype=BF16)
+    x = memory.as_strided((3, 769), (2**31 + 8, 1)).copy_(randn(3, 769))
+    use_backend(backend)
+    assert_norm(normfuse.rms_norm(x), x)
+    aligned = memory.as_strided((3, 768), (2**31 - 8, 1)).copy_(randn(3, 768))
+    assert_norm(normfuse.rms_norm(aligned), aligned)
+
+
+@pytest.mark.parametrize("backend", ["aot", "jit"])
+def test_long_batches_are_split_into_launches_that_cover_them(launches_of, backend):
+    x = torch.empty(2 * rows.MAX_LAUNCH_ROWS + 5, 8, dtype=BF16)
+    jobs = [
+        launch.arguments[0] for launch in launches_of(lambda: normfuse.rms_norm(x, out=x), backend)
+    ]
+    assert [job.rows for job in jobs] == [rows.MAX_LAUNCH_ROWS] * 2 + [5]
+    assert [job.x.data for job in jobs] == [
+        x[i * rows.MAX_LAUNCH_ROWS].data_ptr() for i in range(3)
+    ]
+
+
+@pytest.mark.parametrize("backend", ["aot", "jit"])
+def test_one_launch_with_pdl_as_asked_and_none_for_no_rows(launches_of, backend):
+    packed, weight = torch.empty(5, 12, 128, dtype=BF16), torch.empty(128, dtype=BF16)
+    q, k = packed[:, :8], packed[:, 8:10]
+    for pdl in (False, True):
+        (launch,) = launches_of(
+            lambda pdl=pdl: normfuse.dual_rms_norm(q, weight, k, weight, pdl=pdl), backend
+        )
+        assert launch.pdl == pdl
+    assert launches_of(lambda: normfuse.rms_norm(packed[:0]), backend) == []
+
+
+def test_the_callers_stream_and_the_tensors_device_are_used_and_the_device_restored(simulator):
+    from simulator.gpu import on_gpu
+
+    x = on_gpu(randn(2, 64), index=1)
+    simulator.driver.cuCtxPushCurrent_v2(1)
+    with tvm_ffi.use_raw_stream(tvm_ffi.device("cuda", 1), 0x1230):
+        simulator.module.norm(x, *Request(flags=abi.OUT_IS_X))
+    current = simulator.driver.mock_current_device()
+    simulator.driver.cuCtxPopCurrent_v2(None)
+    assert [(launch.device, launch.stream) for launch in simulator.launches] == [(1, 0x1230)]
+    assert current == 0
+    with pytest.raises(ValueError, match="weight is on cpu, but must be on cuda:1"):
+        simulator.module.norm(x, *Request(weight=randn(64), flags=abi.OUT_IS_X))
+
+
+@pytest.mark.parametrize(
+    "width", [8, 512, 2048, 2304, 4096, 5376, 7168, 8192, 8200, 16384, 40000, 65536]
+)
+@pytest.mark.parametrize("count", [1, 3, 9, 17, 100])
+def test_every_choice_of_kernel_covers_its_rows(use_backend, width, count):
+    """The CUDA kernels' grid follows the row count, so each count is another launch shape."""
+    device = use_backend("aot")
+    count = count * devices.sm_count(device) // 16 if count > 1 else 1
+    count = min(count, (1 << 26 if device.type == "cuda" else 1 << 18) // width)
+    x, residual = randn(2, count, width, device=device)
+    weight = randn(width, device=device)
+    y, total = normfuse.add_rms_norm(x, residual, weight)
+    assert_norm(y, x, residual, weight, residual_out=total)
+    assert_norm(normfuse.rms_norm(x, weight), x, None, weight)
+    y = normfuse.rms_norm(x, weight.float(), round_before_weight=True)
+    assert_norm(y, x, None, weight, round_before_weight=True)
+
+
+def test_no_tile_lets_threads_share_an_element():
+    for variant in catalog.VARIANTS:
+        assert variant.tile.rows * variant.tile.columns >= variant.tile.threads * catalog.VECTOR
+
+
+def test_an_unknown_backend_is_named(monkeypatch):
+    monkeypatch.setenv("NORMFUSE_BACKEND", "fast")
+    BACKENDS.clear()
+    with pytest.raises(ValueError, match="NORMFUSE_BACKEND is 'fast'"):
+        normfuse.rms_norm(torch.ones(2))
+
+
+def test_supports_names_the_path_or_the_obstacle_without_launching(simulator, monkeypatch):
+    monkeypatch.setenv("NORMFUSE_BACKEND", "auto")
+    assert normfuse.supports(4096, quant=normfuse.Fp8()).backend == "aot"
+    assert normfuse.supports(4096, device="meta").backend == "torch"
+    refusals = {
+        "multiple of 128": {"width": 100, "quant": normfuse.Fp8()},
+        "at most 1048576": {"width": 2**21},
+        "x has dtype float64": {"width": 8, "dtype": torch.float64},
+        "weight has dtype float16": {"width": 8, "weight_dtype": torch.float16},
+    }
+    for reason, question in refusals.items():
+        answer = normfuse.supports(**question)
+        assert not answer and reason in answer.reason
+    assert simulator.launches == []
+
+
+def test_fp8_is_refused_on_a_gpu_without_it(simulator, monkeypatch):
+    from simulator.gpu import on_gpu
+
+    x, values = randn(2, 128), torch.empty(2, 128, dtype=torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="FP8 needs sm_89, gfx942 or later, but cuda:2 is sm_75"):
+        simulator.module.norm(on_gpu(x, index=2), *Request(values=on_gpu(values, index=2)))
+    monkeypatch.setattr(devices, "target_of", lambda device: catalog.Target("sm_80"))
+    monkeypatch.setenv("NORMFUSE_BACKEND", "jit")
+    with pytest.raises(ValueError, match="FP8 needs sm_89, gfx942 or later, but cpu is sm_80"):
+        normfuse.rms_norm_fp8(x)
+    assert "FP8 needs" in normfuse.supports(128, quant=normfuse.Fp8()).reason
