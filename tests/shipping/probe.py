@@ -70,7 +70,12 @@ def _named_image(name, symbols):
 def _images():
     images = [_named_image(variant.name, [variant.name]) for variant in catalog.VARIANTS]
     for source in ("norm/few_rows.cu", "collective/kernels.cu"):
-        kernels = re.findall(r"^NORMFUSE_KERNEL\((\w+)", (build.CSRC / source).read_text(), re.M)
+        flags = [f"-I{folder}" for folder in (build.CSRC, build.CSRC / "include", build.HERE)]
+        flags += ["-DNORMFUSE_FORMAT=Bf16", '-DNORMFUSE_DEVICE_HEADER="emulator.h"']
+        text = subprocess.check_output(
+            ["c++", "-E", "-xc++", *flags, build.CSRC / source], text=True
+        )
+        kernels = re.findall(r"normfuse_(\w+)_Bf16", text)
         for dtype in catalog.DTYPES:
             symbols = [f"normfuse_{kernel}_{dtype.capitalize()}" for kernel in kernels]
             images.append(_named_image(f"{Path(source).stem}_{dtype}", symbols))
@@ -95,7 +100,7 @@ def _executable():
         libraries = TVM_FFI / "lib/libtvm_ffi.so", driver, "-ldl"
         build.compile_cxx(*SANITIZE, "-rdynamic", *objects, *libraries, "-o", path)
 
-    sources = [*units, *build.CSRC.rglob("*.h"), Path(__file__)]
+    sources = [*units, *build.CSRC.rglob("*.h"), *build.CSRC.rglob("*.cu"), Path(__file__)]
     sources += [Path(module.__file__) for module in (catalog, embed, abi)]
     return build.cached("probe", sources, make)
 

@@ -39,7 +39,7 @@ def iris_kernels(amd_arch, amd_kernels, read_amd, tmp_path_factory):
     return read_amd(path.read_bytes() for path in folder.iterdir())
 
 
-def collectives(kernels, pattern="push|pull"):
+def collectives(kernels, pattern="push|one_shot|pull"):
     found = {name: k for name, k in kernels.items() if re.match(f"normfuse_({pattern})", name)}
     assert found
     return found
@@ -75,7 +75,7 @@ def test_aligned_kernels_move_16_bytes_at_a_time(amd_kernels, iris_kernels):
 
 
 def test_pushed_packets_have_system_scope(amd_kernels):
-    for name, kernel in collectives(amd_kernels, "push").items():
+    for name, kernel in collectives(amd_kernels, "push|one_shot").items():
         # Each of a vector's four or more packets, beside the header's two.
         assert kernel.count("global_store_dwordx2" + SYSTEM) >= 6, name
         assert kernel.count("global_load_dwordx2" + SYSTEM) >= 6, name

@@ -1,6 +1,7 @@
 """The HIP launcher, on a mock runtime, against what each image says that it expects."""
 
 import ctypes
+import re
 import struct
 from importlib.util import find_spec
 from pathlib import Path
@@ -120,7 +121,7 @@ def test_fp8_is_fnuz_on_gfx942_alone(hip):
         quantize(other)
 
 
-@pytest.mark.parametrize(("push_limit", "kernel"), [(1 << 30, "push"), (0, "pull")])
+@pytest.mark.parametrize(("push_limit", "kernel"), [(1 << 30, "push|one_shot"), (0, "pull")])
 @pytest.mark.parametrize("width", [8, 1001, 4096, 16384])
 def test_a_collective_fits_the_gpu_with_no_clusters(hip, push_limit, kernel, width):
     limits = 2, 8, width, tvm_ffi.dtype("bfloat16")
@@ -134,7 +135,7 @@ def test_a_collective_fits_the_gpu_with_no_clusters(hip, push_limit, kernel, wid
     x, residual, out, total = halves(4, 8, width)
     request = Request(residual, halves(width), out, total, flags=abi.PDL)
     (launch,) = hip.call(collective, abi.ALL_REDUCE, x, None, None, 0, *request, *Request())
-    assert launch.name.startswith(f"normfuse_{kernel}")
+    assert re.match(f"normfuse_({kernel})", launch.name)
     assert launch.grid == (8, 1, 1)
 
 

@@ -109,16 +109,18 @@ def steps(mock_host):
             "backward",
             ["x weight rstd d_out d_residual_out d_x d_residual partials", "partials d_weight"],
         ),
-        ("all_reduce", ["w0 w1 x residual weight out residual_out"]),
-        ("reduce_scatter", ["w0 w1 x weight half add_in"]),
-        ("all_gather", ["w0 w1 x five"]),
-        ("all_to_all", ["w0 w1 x out"]),
-        ("gather_dual", ["w0 w1 own weight out gathered weight2 out2"]),
+        ("all_reduce", ["x residual weight out residual_out"]),
+        ("reduce_scatter", ["x weight half add_in"]),
+        ("all_gather", ["x five"]),
+        ("all_to_all", ["x out"]),
+        ("gather_dual", ["own weight out gathered weight2 out2"]),
         ("healthy", []),
     ],
 )
 def test_each_call_launches_its_tensors_on_the_hosts_stream(steps, step, launches):
-    assert [event.partition(" on 77: ")[2] for event in steps[step]] == launches
+    tensors = [event.partition(" on 77: ")[2] for event in steps[step]]
+    assert [names.replace("w0 w1", "").strip() for names in tensors] == launches
+    assert all(("w0 w1" in names) == bool(re.match("all|reduce|gather", step)) for names in tensors)
 
 
 def test_the_host_can_ask_which_gpus_have_kernels(steps):
