@@ -5,9 +5,15 @@
 #define NORMFUSE_DEVICE __attribute__((device, always_inline)) inline
 #define NORMFUSE_UNROLL _Pragma("unroll")
 #define NORMFUSE_ROLLED _Pragma("unroll 1")
+// The body reads its parameters where the runtime put them. Given the by-value argument, clang
+// copies all of it to scratch memory as soon as one index into it is not a constant.
 #define NORMFUSE_KERNEL(name, Parameters)                                               \
+  NORMFUSE_DEVICE void name##_body(const Parameters& p);                                \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(64, kMaxThreads))) void \
-  NORMFUSE_SYMBOL(name)(const Parameters p)
+  NORMFUSE_SYMBOL(name)(const Parameters) {                                             \
+    name##_body(*(const Parameters*)__builtin_amdgcn_kernarg_segment_ptr());            \
+  }                                                                                     \
+  NORMFUSE_DEVICE void name##_body(const Parameters& p)
 
 namespace normfuse::gpu {
 
@@ -63,11 +69,8 @@ NORMFUSE_DEVICE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32
 NORMFUSE_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 NORMFUSE_DEVICE float divide(float a, float b) { return a / b; }
 
-// As Triton's rsqrt does here, scale a subnormal into the range of the instruction.
-NORMFUSE_DEVICE float rsqrt(float value) {
-  const bool subnormal = value < 0x1p-126f;
-  return __builtin_amdgcn_rsqf(subnormal ? value * 0x1p24f : value) * (subnormal ? 0x1p12f : 1.0f);
-}
+// The bare instruction, which is what Triton's rsqrt becomes.
+NORMFUSE_DEVICE float rsqrt(float value) { return __builtin_amdgcn_rsqf(value); }
 
 template <class Half>
 NORMFUSE_DEVICE uint32_t pack_halves(float low, float high) {
