@@ -15,6 +15,7 @@ class Image(NamedTuple):
     name: str
     binary: bytes
     shared_bytes: int
+    cuda_major: int = 0  # a driver for an earlier CUDA cannot load it
 
 
 def _constant(name: str) -> str:
@@ -70,7 +71,8 @@ def write(folder: Path, images: dict[str, list[Image | None]], version: str) -> 
                 f'extern "C" [[gnu::visibility("hidden")]] const unsigned char {symbol}[];',
             ]
             checksum = sum(accumulate(image.binary)) % 2**64
-            rows.append(f"{{{symbol}, {len(image.binary)}, {image.shared_bytes}, {checksum}u}},")
+            sizes = f"{len(image.binary)}, {image.shared_bytes}"
+            rows.append(f"{{{symbol}, {sizes}, {checksum}u, {image.cuda_major}}},")
         tables += [f"static const Image {arch}[] = {{", *rows, "};"]
 
     lines = [

@@ -1,5 +1,6 @@
 """Compile the CUDA/HIP kernels to images."""
 
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -33,5 +34,8 @@ def image(module: str, dtype: str, target: Target) -> Image | None:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "image")
         kind = [] if target.amd else ["-cubin"]
-        subprocess.run([*command(module, dtype, target), *kind, "-o", output], check=True)
-        return Image(f"{module}_{dtype}", output.read_bytes(), 0)
+        compiler, *flags = command(module, dtype, target)
+        subprocess.run([compiler, *flags, *kind, "-o", output], check=True)
+        banner = subprocess.check_output([compiler, "--version"], text=True)
+        cuda = None if target.amd else re.search(r"release (\d+)", banner)
+        return Image(f"{module}_{dtype}", output.read_bytes(), 0, int(cuda[1]) if cuda else 0)

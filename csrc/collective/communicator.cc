@@ -82,14 +82,15 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
           " workspaces");
   }
   for (int rank = 0; rank < limits.ranks; ++rank)
-    group.workspace[rank] = address(arguments, {"a workspace's address"}, 64);
+    group.workspace[rank] = address(arguments, {"a workspace's address"}, alignof(Control));
   group.inbox_packets = static_cast<uint32_t>(limits.inbox_bytes() / 16);
   group.staging_bytes = limits.staging_bytes();
 
   gpu.expect_images();
   if (!gpu.has_native(NativeModule::kCollectives, limits.dtype)) {
     raise(kRuntimeError, "this build of normfuse has no collectives for ", gpu.facts.architecture,
-          "; rebuild it with NORMFUSE_NATIVE=ON");
+          " that this driver can load; update the driver, or rebuild with NORMFUSE_NATIVE=ON and "
+          "an nvcc that it supports");
   }
   // Loading a kernel can wait for running ones, so none may be left to load once a rank spins.
   const Native end = limits.dtype == Dtype::kFp32 ? Native::kPushCommon : Native::kCount;

@@ -5,23 +5,23 @@
 
 namespace normfuse {
 
-template <bool kAligned>
-using Any = Shape<NORMFUSE_FORMAT, 2, 0, kAnyFlags, Blocks::kEither, 256, true, kAligned>;
+template <Fit kFit>
+using Any = Shape<NORMFUSE_FORMAT, Team<2, Blocks::kEither, 256>, 0, kAnyFlags, true, kFit>;
 
 // The grid is (teams x cluster, 1, parts).
-NORMFUSE_KERNEL(push, Plan) { run_collective<Any<true>, PushChannel>(p); }
-NORMFUSE_KERNEL(push_unaligned, Plan) { run_collective<Any<false>, PushChannel>(p); }
-NORMFUSE_KERNEL(pull, Plan) { run_collective<Any<true>, PullChannel>(p); }
-NORMFUSE_KERNEL(pull_unaligned, Plan) { run_collective<Any<false>, PullChannel>(p); }
+NORMFUSE_KERNEL(push, Plan) { run_collective<Any<Fit::kAligned>, PushChannel>(p); }
+NORMFUSE_KERNEL(push_unaligned, Plan) { run_collective<Any<Fit::kAny>, PushChannel>(p); }
+NORMFUSE_KERNEL(pull, Plan) { run_collective<Any<Fit::kAligned>, PullChannel>(p); }
+NORMFUSE_KERNEL(pull_unaligned, Plan) { run_collective<Any<Fit::kAny>, PullChannel>(p); }
 
 #if NORMFUSE_16_BITS
-using Common = Shape<NORMFUSE_FORMAT, 2, 0, kCommonFlags, Blocks::kEither>;
+using Common = Shape<NORMFUSE_FORMAT, Team<2, Blocks::kEither>, 0, kCommonFlags>;
 
 NORMFUSE_KERNEL(push_common, Plan) { run_collective<Common, PushChannel>(p); }
 NORMFUSE_KERNEL(pull_common, Plan) { run_collective<Common, PullChannel>(p); }
 
 template <uint32_t kAlways, uint32_t kMaybe>
-using OneRow = Shape<NORMFUSE_FORMAT, 1, kAlways, kMaybe, Blocks::kEither>;
+using OneRow = Shape<NORMFUSE_FORMAT, Team<1, Blocks::kEither>, kAlways, kMaybe>;
 
 #define NORMFUSE_ONE_SHOT(name, ...)                                                         \
   NORMFUSE_KERNEL(name##_2, OneShotPlan) { one_shot_all_reduce<OneRow<__VA_ARGS__>, 2>(p); } \

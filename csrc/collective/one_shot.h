@@ -15,19 +15,24 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
   const Group& group = plan.group;
   const Job job = expand(plan.job);
   auto is_rank = [&](int rank) { return rank < kSenders / 2 || rank < group.ranks; };
-  auto is_peer = [&](int rank) { return is_rank(rank) && rank != group.rank; };
 
   typename S::Team team;
   const int row = team.index(), column = team.column(0, 0), row_vectors = job.width / kVector;
   const bool live = column < job.width;
   // A thread past the row's end polls its last vector, so that the loop below needs no branch.
   const int vector = row * row_vectors + (live ? column / kVector : row_vectors - 1);
-  const Row<true> x(job.x, 0, row, job.width, T::kBytes);
+  const Row<S::kFit> x(job.x, 0, row, job.width, T::kBytes);
   Epilogue<S> epilogue(job, team, 0, row);
   team.open(S::kMayFindPeak);
   Call call(group, gpu::block_x());
   const PushChannel<T> channel(call, job.rows * row_vectors);
   const int lane = gpu::thread() % gpu::kLanes, peer = lane < group.ranks ? lane : group.rank;
+  char* targets[kSenders];
+  NORMFUSE_UNROLL
+  for (int rank = 0; rank < kSenders; ++rank) {
+    targets[rank] = channel.target(rank, vector);
+    gpu::settle(targets[rank]);
+  }
 
   auto source = [&](int, Packed(&sum)[1]) {
     const Packed own = x.load(column);
@@ -36,21 +41,19 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
     call.begin(state);
     NORMFUSE_UNROLL
     for (int rank = 0; rank < kSenders; ++rank) {
-      if (is_peer(rank) && live && !call.failed) channel.put(rank, vector, own);
+      if (is_rank(rank) && live && !call.failed) channel.put_at(targets[rank], own);
     }
 
     if (job.flags & kReleaseOnceSent) gpu::release_dependents();
 
     typename PushChannel<T>::Message messages[kSenders];
-    NORMFUSE_UNROLL
-    for (int rank = 0; rank < kSenders; ++rank) messages[rank] = channel.wrap(own);
     Patience patience;
     uint32_t missing;
     do {
       const Pair header = call.read_header(peer);
       NORMFUSE_UNROLL
       for (int rank = 0; rank < kSenders; ++rank) {
-        if (is_peer(rank)) messages[rank] = channel.fetch(rank, vector);
+        messages[rank] = channel.fetch(is_rank(rank) ? rank : 0, vector);
       }
       // Waiting on a header, which is sent first, spares the memory from polls of whole rows.
       call.hear_from(peer, header);

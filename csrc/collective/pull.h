@@ -31,7 +31,7 @@ class PullChannel {
   NORMFUSE_DEVICE Message fetch(int sender, int64_t vector) const {
     Packed data = {};
     NORMFUSE_UNROLL
-    for (int i = 0; i < kQuads; ++i) data.quad[i] = gpu::load_streaming(place(sender, vector) + i);
+    for (int i = 0; i < kQuads; ++i) data.quad[i] = gpu::load(place(sender, vector) + i);
     return data;
   }
 

@@ -22,26 +22,22 @@ class PushChannel {
   NORMFUSE_DEVICE PushChannel(Call& call, uint32_t vectors)
       : call_(call), vectors_(vectors), own_(call.inbox(call.group.rank)) {}
 
-  NORMFUSE_DEVICE Message wrap(const Packed& data) const {
-    Message message;
-    NORMFUSE_UNROLL
-    for (int i = 0; i < kPairs; ++i)
-      message.pair[i] = stamped(data.word(2 * i), data.word(2 * i + 1), call_.stamp());
-    return message;
+  NORMFUSE_DEVICE char* target(int rank, int64_t vector) const {
+    return reinterpret_cast<char*>(call_.inbox(rank) + place(call_.group.rank, 0, vector));
   }
 
-  NORMFUSE_DEVICE void put(int rank, int64_t vector, const Packed& data) const {
+  NORMFUSE_DEVICE void put_at(char* target, const Packed& data) const {
     NORMFUSE_UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      gpu::store_relaxed_system(call_.inbox(rank) + place(call_.group.rank, i, vector),
-                                wrap(data).pair[i]);
+      gpu::store_relaxed_system(reinterpret_cast<Pair*>(target) + i * vectors_,
+                                stamped(data.word(2 * i), data.word(2 * i + 1), call_.stamp()));
     }
   }
 
   // For the ranks in [first, end).
   NORMFUSE_DEVICE void put(int first, int end, int64_t vector, const Packed& data) const {
     NORMFUSE_ROLLED
-    for (int rank = first; rank < end; ++rank) put(rank, vector, data);
+    for (int rank = first; rank < end; ++rank) put_at(target(rank, vector), data);
   }
 
   NORMFUSE_DEVICE void flush(int phase) {

@@ -66,7 +66,7 @@ class Router {
     return int64_t{row} * plan_.row_vectors + part_.first_vector + column / kVector;
   }
 
-  NORMFUSE_DEVICE Row<S::kAligned> row_of(const Operand& operand, int row) const {
+  NORMFUSE_DEVICE Row<S::kFit> row_of(const Operand& operand, int row) const {
     return {operand, 0, row, part_.columns, T::kBytes};
   }
 
@@ -79,10 +79,8 @@ class Router {
   NORMFUSE_DEVICE void prefetch_next(const Operand& operand, int row, int rows) const {
     if (!operand.data || row + plan_.teams >= rows) return;
     NORMFUSE_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const int column = team_.column(0, v);
-      if (column < part_.columns) gpu::prefetch(row_of(operand, row + plan_.teams).at(column));
-    }
+    for (int v = 0; v < kVectors; ++v)
+      row_of(operand, row + plan_.teams).prefetch(team_.column(0, v));
   }
 
   NORMFUSE_DEVICE void send() {

@@ -73,6 +73,7 @@ constexpr uint32_t kLeanFp8Options = kHasOut | kPowerOfTwo | kRoundingFlags;
 // time.
 constexpr uint32_t kReleaseAtStart = 1 << 26, kReleaseOnceLoaded = 1 << 27,
                    kReleaseOnceShuffled = 1 << 28;
+constexpr uint32_t kPrefetch = 1 << 30;         // start on the inputs while the kernel before ends
 constexpr uint32_t kReleaseOnceSent = 1 << 29;  // a collective's, while it still waits for peers
 constexpr uint32_t kReleaseFlags = kReleaseAtStart | kReleaseOnceLoaded | kReleaseOnceShuffled;
 constexpr uint32_t kSchedulingFlags = kPdl | kHoldDependents;

@@ -12,14 +12,14 @@ constexpr uint32_t kAnyFlags = ~0u;
 
 // What a kernel fixes at compile time. Flags in kAlways are taken as set, and flags in neither
 // mask as clear, so a lean kernel is this same source with its branches folded away.
-template <class Format, int kVectors_, uint32_t kAlways, uint32_t kMaybe, Blocks kBlocks,
-          int kTerms = 32, bool kLoops_ = false, bool kAligned_ = true>
+template <class Format, class Team_, uint32_t kAlways, uint32_t kMaybe, bool kLoops_ = false,
+          Fit kFit_ = Fit::kAligned>
 struct Shape {
   using T = Format;
-  using Team = normfuse::Team<kVectors_, kBlocks, kTerms>;
-  static constexpr int kVectors = kVectors_;
-  static constexpr bool kLoops = kLoops_, kAligned = kAligned_,
-                        kMayFindPeak = kMaybe & kScalePerRow;
+  using Team = Team_;
+  static constexpr int kVectors = Team::kVectors;
+  static constexpr Fit kFit = kFit_;
+  static constexpr bool kLoops = kLoops_, kMayFindPeak = kMaybe & kScalePerRow;
 
   NORMFUSE_DEVICE static bool has(const Job& job, uint32_t flag) {
     return (kAlways & flag) || (kMaybe & flag & job.flags);
@@ -45,7 +45,7 @@ NORMFUSE_DEVICE Job expand(const CompactJob& c) {
 template <class S>
 class Epilogue {
   using T = typename S::T;
-  using Tensor = Row<S::kAligned>;
+  using Tensor = Row<S::kFit>;
   static constexpr int kVectors = S::kVectors;
   enum Pass { kSumSquares, kFindPeak, kWrite };
 
@@ -68,19 +68,27 @@ class Epilogue {
     }
   }
 
+  // Safe while producers still run: the L2 is where their writes will land.
+  NORMFUSE_DEVICE void prefetch(const Tensor& x) const {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      x.prefetch(team_.column(0, v));
+      if (has(kHasResidual)) residual_.prefetch(team_.column(0, v));
+    }
+  }
+
   // source(chunk, x) fills x with this thread's vectors; a row wider than the team calls it once
   // in each pass. sink(column, y) sees each result. Dependents are released if `last`.
   template <class Source, class Sink>
   NORMFUSE_DEVICE void run(Source source, Sink sink, bool last) {
-    const int chunks = S::kLoops ? (job_.width + team_.columns() - 1) / team_.columns() : 1;
     if constexpr (S::kLoops) {
+      const int chunks = (job_.width + team_.columns() - 1) / team_.columns();
       NORMFUSE_ROLLED  // one copy of the source's code serves all three passes
       for (int pass = kSumSquares; pass <= kWrite; ++pass)
         run_pass(pass, chunks, source, sink, last);
     } else {
       NORMFUSE_UNROLL
-      for (int pass = kSumSquares; pass <= kWrite; ++pass)
-        run_pass(pass, chunks, source, sink, last);
+      for (int pass = kSumSquares; pass <= kWrite; ++pass) run_pass(pass, 1, source, sink, last);
     }
   }
 
@@ -92,7 +100,8 @@ class Epilogue {
   }
 
   NORMFUSE_DEVICE float& element(const Operand& operand, int column = 0) const {
-    return *reinterpret_cast<float*>(Row<false>(operand, outer_, inner_, job_.width, 4).at(column));
+    return *reinterpret_cast<float*>(
+        Row<Fit::kAny>(operand, outer_, inner_, job_.width, 4).at(column));
   }
 
   template <class Source, class Sink>
@@ -163,10 +172,10 @@ class Epilogue {
     if (!S::kLoops) prepare_factors();
     uint32_t sum = team_.collect(Add{});
     release_once_known(release, sum);
-    if (chunks > 1) {
-      team_.keep_chunk_sum(chunk, sum);
+    if constexpr (S::kLoops) {
+      if (chunks > 1) team_.keep_chunk_sum(chunk, sum);
       if (chunk + 1 < chunks) return;
-      sum = team_.sum_of_chunks();
+      if (chunks > 1) sum = team_.sum_of_chunks();
     }
     rstd_value_ = gpu::rsqrt(gpu::fma(gpu::as_float(sum), job_.inverse_width, job_.eps));
     if (has(kHasRstd) && team_.leads()) element(job_.rstd) = rstd_value_;

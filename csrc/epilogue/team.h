@@ -41,8 +41,12 @@ NORMFUSE_DEVICE void tree_over_lanes(uint32_t (&terms)[kCount], Op op) {
 enum class Blocks { kOne, kMany, kEither };
 
 // kTerms bounds the team's warps x kVectors, and a looping team's chunks.
-template <int kVectors, Blocks kBlocks, int kTerms>
+template <int kVectors_, Blocks kBlocks, int kTerms = 32>
 class Team {
+ public:
+  static constexpr int kVectors = kVectors_;
+
+ private:
   static constexpr bool kClustered = kBlocks != Blocks::kOne;
   static constexpr int kWarpColumns = gpu::kLanes * kVector;
 
@@ -157,6 +161,37 @@ class Team {
   Shared& shared_;
   int blocks_, first_term_, terms_;
   uint32_t exchanges_ = 0;
+};
+
+// A team of a warp or a part of one, for narrow rows. It needs no shared memory and no barrier.
+template <int kVectors_, int kLanes>
+class WarpTeam {
+ public:
+  static constexpr int kVectors = kVectors_;
+
+  NORMFUSE_DEVICE void open(bool) {}
+  NORMFUSE_DEVICE void await_open() const {}
+  NORMFUSE_DEVICE static int index() {
+    return (gpu::block_x() * gpu::threads() + gpu::thread()) / kLanes;
+  }
+  NORMFUSE_DEVICE bool leads() const { return gpu::thread() % kLanes == 0; }
+  NORMFUSE_DEVICE int column(int, int vector) const {
+    return (vector * kLanes + gpu::thread() % kLanes) * kVector;
+  }
+
+  template <class Op>
+  NORMFUSE_DEVICE void contribute(uint32_t (&terms)[kVectors], Op op) {
+    tree_over_lanes<kLanes>(terms, op);
+    result_ = tree<kVectors>(terms, op);
+  }
+
+  template <class Op>
+  NORMFUSE_DEVICE uint32_t collect(Op) const {
+    return result_;
+  }
+
+ private:
+  uint32_t result_;
 };
 
 }  // namespace normfuse

@@ -75,9 +75,14 @@ NORMFUSE_DEVICE Floats unpack(const Packed& p, bool fp32 = false) {
   return f;
 }
 
+// kAligned: whole vectors, each moved at once. kExact: and no thread lies past the row's end.
+enum class Fit { kAny, kAligned, kExact };
+
 // One row of one operand. Columns at or past `width` read as zero and are never written.
-template <bool kAligned>
+template <Fit kFit>
 struct Row {
+  static constexpr bool kAligned = kFit != Fit::kAny;
+
   char* start;
   int64_t stride;
   int width, bytes;
@@ -89,15 +94,21 @@ struct Row {
         width(width),
         bytes(bytes) {}
 
+  NORMFUSE_DEVICE bool holds(int column) const { return kFit == Fit::kExact || column < width; }
+
   NORMFUSE_DEVICE char* at(int column) const {
     return kAligned ? start + column * bytes : start + column * stride * bytes;
+  }
+
+  NORMFUSE_DEVICE void prefetch(int column) const {
+    if (holds(column)) gpu::prefetch(at(column));
   }
 
   NORMFUSE_DEVICE Packed load(int column) const {
     Packed p = {};
     if constexpr (kAligned) {
-      if (column < width) p.quad[0] = gpu::load_streaming(at(column));
-      if (column < width && bytes == 4) p.quad[1] = gpu::load_streaming(at(column) + 16);
+      if (holds(column)) p.quad[0] = gpu::load(at(column));
+      if (holds(column) && bytes == 4) p.quad[1] = gpu::load(at(column) + 16);
     } else {
       NORMFUSE_UNROLL
       for (int i = 0; i < kVector; ++i) {
@@ -113,10 +124,10 @@ struct Row {
 
   NORMFUSE_DEVICE void store(int column, const Packed& p) const {
     if constexpr (kAligned) {
-      if (bytes == 1 && column < width)
+      if (bytes == 1 && holds(column))
         *reinterpret_cast<uint64_t*>(at(column)) = p.word(0) | uint64_t{p.word(1)} << 32;
-      if (bytes >= 2) gpu::store_if(column < width, at(column), p.quad[0]);
-      if (bytes == 4) gpu::store_if(column < width, at(column) + 16, p.quad[1]);
+      if (bytes >= 2) gpu::store_if(holds(column), at(column), p.quad[0]);
+      if (bytes == 4) gpu::store_if(holds(column), at(column) + 16, p.quad[1]);
     } else {
       NORMFUSE_UNROLL
       for (int i = 0; i < kVector; ++i) {

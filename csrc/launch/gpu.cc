@@ -15,14 +15,18 @@ constexpr const char* kNativeNames[] = {"norm_1",
                                         "norm_1_clustered",
                                         "norm_2",
                                         "norm_2_clustered",
+                                        "norm_wide",
                                         "add_1",
                                         "add_1_clustered",
                                         "add_2",
                                         "add_2_clustered",
+                                        "add_wide",
+                                        "norm_128",
+                                        "norm_512",
                                         "norm_options",
                                         "add_fp8",
-                                        "norm_any",
-                                        "dual_lean",
+                                        "dual",
+                                        "dual_128",
                                         "push",
                                         "push_unaligned",
                                         "pull",
@@ -90,13 +94,15 @@ Gpu::Gpu(DLDevice device)
 }
 
 bool Gpu::has_native(NativeModule module, Dtype dtype) const {
-  return images_ && images_[native_image(module, dtype)].bytes;
+  if (!images_) return false;
+  const Image& image = images_[native_image(module, dtype)];
+  return image.bytes && image.cuda_major <= facts.driver_major;
 }
 
 void Gpu::expect_images() const {
   if (images_) return;
   raise(kRuntimeError, "this build of normfuse has no kernels for ", facts.architecture,
-        "; rebuild it with NORMFUSE_ARCHS=", facts.architecture);
+        "; add it to NORMFUSE_ARCHS, which takes sm_80 and later, gfx942 and gfx950, and rebuild");
 }
 
 Kernel Gpu::kernel(const Variant& variant) {

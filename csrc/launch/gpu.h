@@ -12,12 +12,14 @@ namespace normfuse {
 
 // The kernels of norm/few_rows.cu, and then those of collective/kernels.cu.
 enum class Native : uint8_t {
-  kNormLean,  // each of these two is followed by its clustered form, and by both with two vectors
-  kAddLean = kNormLean + 4,
-  kNormOptions = kAddLean + 4,
+  kNormLean,  // each of these two is followed by its forms: clustered, 2, 2 clustered, and wide
+  kAddLean = kNormLean + 5,
+  kNorm128 = kAddLean + 5,
+  kNorm512,
+  kNormOptions,
   kAddFp8,
-  kNormAny,
-  kDualLean,
+  kDual,
+  kDual128,
   kPush,
   kPushUnaligned,
   kPull,

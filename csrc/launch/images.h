@@ -19,6 +19,7 @@ struct Image {
   const unsigned char* bytes;  // null if the architecture has no such image
   uint32_t size, shared_bytes;
   uint64_t checksum;
+  int cuda_major;  // of the nvcc that made it, or 0
 };
 
 // The images compiled from CUDA or HIP: one for each of these and each dtype.

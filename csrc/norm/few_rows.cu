@@ -1,5 +1,6 @@
-// The local norm for few rows, where latency is all. Unlike the Triton kernels, these fit their
-// threads to the width and can spread a row over a cluster. Compiled once for each 16-bit format.
+// The local norm for few rows, where latency is all, and for very wide ones. Unlike the Triton
+// kernels, these fit their threads to the width and can spread a row over a cluster. Compiled once
+// for each 16-bit format.
 #include "epilogue/row.h"
 
 namespace normfuse {
@@ -8,13 +9,19 @@ struct TwoJobs {
   CompactJob job[2];
 };
 
-// The grid is (heads x cluster, outers, job).
-template <class S>
+// How the grid, (heads x cluster, outers, job), covers the rows.
+enum class Grid { kFlat, kFits, kOverruns };
+
+template <class S, Grid kGrid = Grid::kFits>
 NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job) {
-  const Job job = expand(compact_job);
+  Job job = expand(compact_job);
   typename S::Team team;
-  const int outer = gpu::block_y(), inner = team.index();
-  Row<true> x(job.x, outer, inner, job.width, S::T::kBytes);
+  const int outer = kGrid == Grid::kFlat ? 0 : gpu::block_y(), inner = team.index();
+  if (kGrid == Grid::kOverruns && (inner >= compact_job.heads || outer >= compact_job.outers)) {
+    if (S::kFit == Fit::kExact) return;
+    job.width = 0;  // half a warp must stay for the other half's shuffles
+  }
+  Row<S::kFit> x(job.x, outer, inner, job.width, S::T::kBytes);
   gpu::settle(x.start);
   Epilogue<S> epilogue(job, team, outer, inner);
   auto source = [&](int chunk, Packed(&vectors)[S::kVectors]) {
@@ -23,42 +30,57 @@ NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job) {
     team.await_open();
   };
   team.open(S::kMayFindPeak);
+  if (S::has(job, kPrefetch)) epilogue.prefetch(x);
   gpu::wait_for_producers();
   epilogue.run(source, [](int, const Packed&) {}, true);
 }
 
-template <int kVectors, uint32_t kFlags, Blocks kBlocks, uint32_t kMaybe = 0>
-using Lean =
-    Shape<NORMFUSE_FORMAT, kVectors, kFlags, kMaybe | (kBlocks == Blocks::kOne ? 0 : kReleaseFlags),
-          kBlocks, kBlocks == Blocks::kOne ? 16 * kVectors : 32>;
+template <class S>
+NORMFUSE_DEVICE void dual_norm(const TwoJobs& p) {
+  // Two copies, since indexing the parameters would slow every read of them.
+  if (gpu::block_z() == 0) {
+    norm_one_row<S, Grid::kOverruns>(p.job[0]);
+  } else {
+    norm_one_row<S, Grid::kOverruns>(p.job[1]);
+  }
+}
+
+template <class Team, uint32_t kFlags, uint32_t kMaybe = 0, Fit kFit = Fit::kAligned>
+using Lean = Shape<NORMFUSE_FORMAT, Team, kFlags, kMaybe, false, kFit>;
+
+using Block1 = Team<1, Blocks::kOne, 16>;
+using Block2 = Team<2, Blocks::kOne>;
+constexpr uint32_t kTiming = kReleaseFlags | kPrefetch;
 
 // A number in a name is the vectors that a thread holds.
-#define NORMFUSE_LEAN(name, flags)                                                         \
-  NORMFUSE_KERNEL(name##_1, CompactJob) { norm_one_row<Lean<1, flags, Blocks::kOne>>(p); } \
-  NORMFUSE_KERNEL(name##_1_clustered, CompactJob) {                                        \
-    norm_one_row<Lean<1, flags, Blocks::kMany>>(p);                                        \
-  }                                                                                        \
-  NORMFUSE_KERNEL(name##_2, CompactJob) { norm_one_row<Lean<2, flags, Blocks::kOne>>(p); } \
-  NORMFUSE_KERNEL(name##_2_clustered, CompactJob) {                                        \
-    norm_one_row<Lean<2, flags, Blocks::kMany>>(p);                                        \
+#define NORMFUSE_LEAN(name, flags)                                                                 \
+  NORMFUSE_KERNEL(name##_1, CompactJob) { norm_one_row<Lean<Block1, flags>>(p); }                  \
+  NORMFUSE_KERNEL(name##_1_clustered, CompactJob) {                                                \
+    norm_one_row<Lean<Team<1, Blocks::kMany>, flags, kReleaseFlags, Fit::kExact>, Grid::kFlat>(p); \
+  }                                                                                                \
+  NORMFUSE_KERNEL(name##_2, CompactJob) { norm_one_row<Lean<Block2, flags, kTiming>>(p); }         \
+  NORMFUSE_KERNEL(name##_2_clustered, CompactJob) {                                                \
+    norm_one_row<Lean<Team<2, Blocks::kMany>, flags, kTiming>>(p);                                 \
+  }                                                                                                \
+  NORMFUSE_KERNEL(name##_wide, CompactJob) {                                                       \
+    norm_one_row<Lean<Team<2, Blocks::kMany, 256>, flags, kTiming>>(p);                            \
   }
 
 NORMFUSE_LEAN(norm, kLeanNorm)
 NORMFUSE_LEAN(add, kLeanAdd)
+NORMFUSE_KERNEL(norm_128, CompactJob) {
+  norm_one_row<Lean<WarpTeam<1, 16>, kLeanNorm, kTiming>, Grid::kOverruns>(p);
+}
+NORMFUSE_KERNEL(norm_512, CompactJob) {
+  norm_one_row<Lean<WarpTeam<2, 32>, kLeanNorm, kTiming, Fit::kExact>, Grid::kOverruns>(p);
+}
 NORMFUSE_KERNEL(norm_options, CompactJob) {
-  norm_one_row<Lean<1, kLeanNorm, Blocks::kEither, kLeanOptions>>(p);
+  norm_one_row<Lean<Team<1, Blocks::kEither>, kLeanNorm, kLeanOptions | kReleaseFlags>>(p);
 }
 NORMFUSE_KERNEL(add_fp8, CompactJob) {
-  norm_one_row<Lean<1, kLeanFp8, Blocks::kEither, kLeanFp8Options>>(p);
+  norm_one_row<Lean<Team<1, Blocks::kEither>, kLeanFp8, kLeanFp8Options | kReleaseFlags>>(p);
 }
-NORMFUSE_KERNEL(norm_any, CompactJob) {
-  norm_one_row<Shape<NORMFUSE_FORMAT, 2, 0, kAnyFlags, Blocks::kEither, 256>>(p);
-}
-
-NORMFUSE_KERNEL(dual_lean, TwoJobs) {
-  const CompactJob& job = p.job[gpu::block_z()];
-  if (gpu::block_x() >= job.heads || gpu::block_y() >= job.outers) return;
-  norm_one_row<Lean<1, kLeanNorm, Blocks::kOne>>(job);
-}
+NORMFUSE_KERNEL(dual, TwoJobs) { dual_norm<Lean<Block1, kLeanNorm>>(p); }
+NORMFUSE_KERNEL(dual_128, TwoJobs) { dual_norm<Lean<WarpTeam<1, 16>, kLeanNorm>>(p); }
 
 }  // namespace normfuse

@@ -75,10 +75,10 @@ NORMFUSE_DEVICE uint32_t pack_fp8(float low, float high, float /*largest*/) {
   return bytes;
 }
 
-// For data that is read once. Being volatile, it also stays on its side of wait_for_producers.
-NORMFUSE_DEVICE Quad load_streaming(const void* at) {
+// Being volatile, it stays on its side of wait_for_producers.
+NORMFUSE_DEVICE Quad load(const void* at) {
   Quad q;
-  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(q.word[0]), "=r"(q.word[1]), "=r"(q.word[2]), "=r"(q.word[3])
                : "l"(at)
                : "memory");
@@ -86,7 +86,7 @@ NORMFUSE_DEVICE Quad load_streaming(const void* at) {
 }
 
 NORMFUSE_DEVICE void prefetch(const void* at) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+  asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(at));
 }
 
 // A predicate, where the compiler would branch and move the work for the store behind the branch.

@@ -95,7 +95,7 @@ NORMFUSE_DEVICE uint32_t pack_fp8(float low, float high, float largest) {
   return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), 0, false);
 }
 
-NORMFUSE_DEVICE Quad load_streaming(const void* at) {
+NORMFUSE_DEVICE Quad load(const void* at) {
   const Lanes4 v = *global<Lanes4>(at);
   return {{v.x, v.y, v.z, v.w}};
 }

@@ -13,6 +13,7 @@ struct GpuFacts {
   int sms, lanes;
   bool hopper_launch;  // programmatic dependent launch and clusters
   bool fp8, fnuz;
+  int driver_major = 0;  // the newest CUDA that an NVIDIA driver runs
 };
 
 struct Launch {

@@ -32,9 +32,12 @@ class Cuda final : public Driver {
             "cuDeviceGetAttribute");
       return value;
     };
+    int version = 0;
+    check(library_.find<int*>("cuDriverGetVersion")(&version), "cuDriverGetVersion");
     const int capability = 10 * attribute(kMajor) + attribute(kMinor);
     return {text("sm_", capability), attribute(kSmCount), 32,
-            capability >= 90,        capability >= 89,    false};
+            capability >= 90,        capability >= 89,    false,
+            version / 1000};
   }
 
   // A library, unlike a module, serves every context, and may be loaded during graph capture.

@@ -31,6 +31,11 @@ class Target:
         return 0 if self.amd else int(self.name.removeprefix("sm_"))
 
     @property
+    def is_prebuilt(self) -> bool:
+        """Can the build make images for it?"""
+        return self.capability >= 80 or self.name in ("gfx942", "gfx950")
+
+    @property
     def lanes(self) -> int:
         return 64 if self.name.startswith("gfx9") else 32
 
@@ -114,7 +119,7 @@ BACKWARD_TILES = (
     Tile(1, 8192, 512),
     Tile(1, 4096, 256, loops=True, programs_per_sm=4),
     Tile(4, 256, 128, aligned=False, programs_per_sm=4),
-    Tile(1, 1024, 256, loops=True, aligned=False, programs_per_sm=4),
+    Tile(1, 1024, 128, loops=True, aligned=False, programs_per_sm=4),
 )
 WEIGHT_GRADIENT_TILE = Tile(64, 32, 256, loops=True, aligned=False)
 MAX_PROGRAMS_PER_SM = max(tile.programs_per_sm for tile in BACKWARD_TILES)
@@ -204,7 +209,6 @@ class Setup:
     stages: int
     pdl: bool
     amd: bool
-    fnuz: bool
 
 
 def _pipeline_stages(variant: Variant, target: Target) -> int:
@@ -233,5 +237,4 @@ def setup(variant: Variant, target: Target) -> Setup:
         stages=_pipeline_stages(variant, target),
         pdl=target.pdl,
         amd=target.amd,
-        fnuz=target.fnuz,
     )

@@ -22,12 +22,12 @@ _any_requires_grad = torch._C._any_requires_grad
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
-def needs_operator(x: object, *others: object) -> bool:
+def needs_operator(*tensors: object) -> bool:
     """Must this call be seen by a compiler, a dispatch mode or autograd?"""
     return (
         _is_compiling()
-        or type(x) is not Tensor
-        or (_is_grad_enabled() and _any_requires_grad(x, *others))
+        or type(tensors[0]) is not Tensor
+        or (_is_grad_enabled() and _any_requires_grad(*tensors))
         or _dispatch_modes() > 0
         or forward_ad._current_level >= 0
     )

@@ -17,7 +17,7 @@ from normfuse.checks import expect_tensor
 from normfuse.library import needs_operator
 from normfuse.request import Request, option_flags
 from normfuse.runtime.backends import BACKENDS
-from normfuse.runtime.eager import explain, mark_written, new_like
+from normfuse.runtime.eager import explain, mark_written, new_like, new_pair
 
 
 def rms_norm(
@@ -78,13 +78,16 @@ def add_rms_norm(
         request = Request(*tensors, eps, multiplier, weight_offset, 1.0, flags)
         return autograd.norm(x, request, memory_efficient)
 
-    y = new_like(x) if out is None else out
-    total = new_like(residual) if residual_out is None else residual_out
-    if y is x and total is residual:
+    first: Tensor | None
+    second: Tensor | None
+    if out is x and residual_out is residual:
         flags |= OUT_IS_X | RESIDUAL_OUT_IS_RESIDUAL
-        first = second = None
+        y, total, first, second = x, residual, None, None
+    elif out is None and residual_out is None:
+        y, total = first, second = new_pair(x, residual)
     else:
-        first, second = y, total
+        y = first = new_like(x) if out is None else out
+        total = second = new_like(residual) if residual_out is None else residual_out
     arguments = (
         x, residual, weight, first, second, None, None, None,
         eps, multiplier, weight_offset, 1.0, flags,

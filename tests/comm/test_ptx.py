@@ -10,6 +10,7 @@ import pytest
 
 from normfuse.catalog import Target
 
+KINDS = "push|pull|one_shot"
 TOOLS = Path(__file__).parents[2] / "tools"
 PRINT_IRIS_PTX = """
 from normfuse.catalog import Target
@@ -47,7 +48,7 @@ def test_the_native_kernels(monkeypatch, tmp_path):
         pytest.skip(str(missing))
     subprocess.run([*command, "-ptx", "-o", tmp_path / "ptx"], check=True)
     kernels = (tmp_path / "ptx").read_text().split(".entry ")[1:]
-    assert {re.search("push|pull", kernel)[0] for kernel in kernels} == {"push", "pull"}
+    assert {re.search(KINDS, kernel)[0] for kernel in kernels} == set(KINDS.split("|"))
 
     for kernel in kernels:
         code = instructions(kernel)
@@ -59,7 +60,7 @@ def test_the_native_kernels(monkeypatch, tmp_path):
             # Data and its stamp arrive together only if they share a 64-bit element.
             packets = [code[index] for index in relaxed if code[index] & {"v2", "v4"}]
             assert packets and all(packet & {"u64", "b64"} for packet in packets)
-        if re.search("push|pull", kernel)[0] == "pull":
+        if re.search(KINDS, kernel)[0] == "pull":
             assert_flags_order_data(code)
 
 

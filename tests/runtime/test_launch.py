@@ -1,5 +1,9 @@
 """What the launchers hand to the driver."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import tvm_ffi
@@ -151,3 +155,20 @@ def test_fp8_is_refused_on_a_gpu_without_it(simulator, monkeypatch):
     with pytest.raises(ValueError, match="FP8 needs sm_89, gfx942 or later, but cpu is sm_80"):
         normfuse.rms_norm_fp8(x)
     assert "FP8 needs" in normfuse.supports(128, quant=normfuse.Fp8()).reason
+
+
+def test_a_driver_too_old_for_the_cuda_kernels_gets_the_triton_ones(simulator):
+    script = """
+import torch
+from normfuse.request import Request
+from simulator.gpu import on_gpu, simulated_gpu
+gpu, x = simulated_gpu(), on_gpu(torch.ones(2, 64, dtype=torch.bfloat16))
+gpu.module.norm(x, *Request(weight=on_gpu(torch.ones(64, dtype=torch.bfloat16)), out=x))
+print(gpu.launches[0].name)
+"""
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "MOCK_DRIVER_VERSION": "11080",
+    }
+    name = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert name.startswith("normfuse_forward_bf16")

@@ -117,11 +117,6 @@ def test_both_languages_round_to_nearest_even(amd_kernels, amd_arch):
         assert kernel.count("v_cvt_pk_bf16_f32") if amd_arch == "gfx950" else software
 
 
-@pytest.mark.xfail(
-    raises=AssertionError,
-    strict=True,
-    reason="Triton's FP8 cast sets FP16_OVFL for the whole kernel, and is software on gfx950",
-)
 def test_both_languages_convert_to_fp8_alike(amd_kernels):
     for kernel in twins(amd_kernels, "fp16"):
         assert kernel.count("v_cvt_pk_fp8_f32") and kernel.count("v_cvt_pk_bf8_f32")

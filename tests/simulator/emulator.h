@@ -137,7 +137,7 @@ T* aligned(const void* at) {
   return static_cast<T*>(const_cast<void*>(at));
 }
 
-inline Quad load_streaming(const void* at) { return *aligned<Quad>(at); }
+inline Quad load(const void* at) { return *aligned<Quad>(at); }
 inline void prefetch(const void*) {}
 inline void settle(float&) {}
 inline void settle(char*&) {}

@@ -1,6 +1,7 @@
 // Stands in for libcuda.so.1, and hands each launch to a callback.
 // Devices 0 and 1 are small Hoppers, and device 2 is an sm_75, for which no build has images.
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -42,6 +43,12 @@ int mock_loaded_images() { return loaded_images; }
 int mock_current_device() { return contexts.empty() ? -1 : contexts.back(); }
 
 int cuInit(unsigned) { return 0; }
+
+int cuDriverGetVersion(int* version) {
+  const char* given = std::getenv("MOCK_DRIVER_VERSION");
+  *version = given ? std::atoi(given) : 99000;
+  return 0;
+}
 
 int cuGetErrorString(int, const char** text) {
   *text = "the mock refused";

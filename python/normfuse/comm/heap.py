@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+ALIGNMENT = 128
+
 
 @dataclass
 class Slab:
@@ -78,6 +80,7 @@ def from_symmetric_memory(
 
 def on_one_device(size: int, device: torch.device, ranks: int) -> list[Slab]:
     """Slabs for ranks that share a process. Each keeps all alive, as its kernels address all."""
-    slabs = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(ranks)]
+    padded = [torch.empty(size + ALIGNMENT, dtype=torch.uint8, device=device) for _ in range(ranks)]
+    slabs = [memory[-memory.data_ptr() % ALIGNMENT :][:size] for memory in padded]
     addresses = [slab.data_ptr() for slab in slabs]
     return [Slab("one device", slab, addresses, slabs.copy().clear) for slab in slabs]

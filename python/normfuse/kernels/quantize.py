@@ -44,6 +44,18 @@ def static_scale(job: tl.tuple, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def fp8_bits(values: tl.tensor, E5M2: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    if S.amd:
+        # Triton's cast makes fp16 saturate throughout the kernel, and is software on gfx950.
+        code: tl.constexpr = (
+            "v_cvt_pk_bf8_f32 $0, $1, $1" if E5M2 else "v_cvt_pk_fp8_f32 $0, $1, $1"
+        )
+        return tl.inline_asm_elementwise(code, "=v,v", [values], tl.int32, True, 1).to(tl.uint8)
+    else:
+        return values.to(tl.float8e5 if E5M2 else tl.float8e4nv).to(tl.uint8, bitcast=True)
+
+
+@triton.jit
 def store_fp8(
     job: tl.tuple,
     y: tl.tensor,
@@ -71,8 +83,6 @@ def store_fp8(
     target = address(job.fp8, place, columns, S)
     mask = live & (columns < job.width)
     if has(job, abi.FP8_E5M2):
-        e5m2 = scaled.to(tl.float8e5b16 if S.fnuz else tl.float8e5)
-        tl.store(target, e5m2.to(tl.uint8, bitcast=True), mask)
+        tl.store(target, fp8_bits(scaled, True, S), mask)
     else:
-        e4m3 = scaled.to(tl.float8e4b8 if S.fnuz else tl.float8e4nv)
-        tl.store(target, e4m3.to(tl.uint8, bitcast=True), mask)
+        tl.store(target, fp8_bits(scaled, False, S), mask)

@@ -89,6 +89,8 @@ def choose(device: torch.device) -> Choice:
         f"this install of normfuse has {problem}; to build them, run "
         f"`NORMFUSE_ARCHS={target.name} pip install --force-reinstall --no-deps .` in its source"
     )
+    if not target.is_prebuilt:
+        reason = f"normfuse is built only for sm_80 and later, gfx942 and gfx950, not {target.name}"
     if forced == "aot":
         raise RuntimeError(f"NORMFUSE_BACKEND=aot, but {reason}")
     return Choice("jit" if find_spec("triton") else "torch", reason, is_fallback=True)
@@ -102,7 +104,11 @@ def _make(name: BackendName) -> Backend:
 
         return checked_backend(jit.norms, jit.backward)
     module = objects.require()
-    return Backend(module.norm, module.dual_norm, module.norm_backward)
+    backend = Backend(module.norm, module.dual_norm, module.norm_backward)
+    for function in backend:
+        # Handing over the GIL would take a tenth of the call, which only queues a launch.
+        function.release_gil = False  # type: ignore[attr-defined]
+    return backend
 
 
 class _Backends(dict[torch.device, Backend]):

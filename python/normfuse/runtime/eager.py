@@ -20,16 +20,20 @@ MAX_PARTIAL_ELEMENTS = 1 << 25
 # Inductor's allocator skips the dispatcher, which halves an allocation's host time. It uses the
 # current GPU. Being private, it is used only where it exists.
 _allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-_current_gpu = getattr(torch._C, "_cuda_getDevice", None)
+_current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 
 
 def new_like(tensor: Tensor) -> Tensor:
-    """An uninitialised contiguous tensor, for an eager call."""
-    if not tensor.is_contiguous():
-        return torch.empty_like(tensor, memory_format=torch.contiguous_format)
-    if _allocate and _current_gpu and tensor.is_cuda and tensor.get_device() == _current_gpu():
-        return _allocate(tuple(tensor.shape), tensor.stride(), tensor.dtype)  # type: ignore[no-any-return]
-    return torch.empty_like(tensor)
+    """An uninitialised contiguous tensor. empty_like is fastest with no keyword."""
+    return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
+
+
+def new_pair(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """new_like of each. The fast way pays only when two allocations share its preparation."""
+    if _allocate and x.is_cuda and x.is_contiguous() and x.get_device() == _current_gpu():
+        shape, strides = tuple(x.shape), x.stride()
+        return _allocate(shape, strides, x.dtype), _allocate(shape, strides, residual.dtype)
+    return new_like(x), new_like(residual)
 
 
 def explain(error: Exception, arguments: tuple[Any, ...]) -> Exception:
