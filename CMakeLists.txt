@@ -36,6 +36,11 @@ add_custom_command(
 
 file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS csrc/*.cc)
 add_library(normfuse SHARED ${host_sources} ${generated}/images.cc)
+# A call's checks span several files, and inlining across them saves host time.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_ipo OUTPUT why_not)
+set_property(TARGET normfuse PROPERTY INTERPROCEDURAL_OPTIMIZATION ${has_ipo})
+set_source_files_properties(${generated}/images.cc PROPERTIES COMPILE_OPTIONS -fno-lto)
 target_compile_features(normfuse PRIVATE cxx_std_17)
 target_compile_options(normfuse PRIVATE -Wall -Wextra)
 target_include_directories(normfuse PRIVATE csrc csrc/include)

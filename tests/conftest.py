@@ -36,6 +36,12 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
+def pytest_runtest_teardown():
+    # Tests that start processes need the memory that a large test has left in torch's pool.
+    if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def simulator(monkeypatch):
     """The simulated GPU, with CPU tensors routed to it."""

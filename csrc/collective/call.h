@@ -59,6 +59,11 @@ class Call {
     const Pair signature =
         stamped(uint32_t(group.signature), uint32_t(group.signature >> 32), stamp());
     gpu::store_relaxed_system(header(gpu::thread(), group.rank), signature);
+    // The wipe touches cold memory, so it goes first: a kernel ends only once its stores are done.
+    const uint32_t position = uint32_t(number) % (1 << kEraBits) / 2;
+    if (!failed && gpu::thread() == 0 && position < group.inbox_packets) {
+      gpu::store_relaxed_system(inbox_slot(group.rank, slot() ^ 2) + position, Pair{0, 0});
+    }
   }
 
   NORMFUSE_DEVICE Pair read_header(int peer) const {
@@ -112,12 +117,7 @@ class Call {
   }
 
   NORMFUSE_DEVICE void end() const {
-    if (gpu::thread() != 0) return;
-    gpu::add_relaxed_device(&own().finished, share());
-    if (block_ != 0 || failed) return;
-    const uint32_t position = uint32_t(number) % (1 << kEraBits) / 2;
-    if (position < group.inbox_packets)
-      gpu::store_relaxed_system(inbox_slot(group.rank, slot() ^ 2) + position, Pair{0, 0});
+    if (gpu::thread() == 0) gpu::add_relaxed_device(&own().finished, share());
   }
 
   const Group& group;

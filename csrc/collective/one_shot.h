@@ -15,6 +15,8 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
   const Group& group = plan.group;
   const Job job = expand(plan.job);
   auto is_rank = [&](int rank) { return rank < kSenders / 2 || rank < group.ranks; };
+  // A rank keeps its own term in registers, where there are enough of them.
+  auto travels = [&](int rank) { return is_rank(rank) && (kSenders > 4 || rank != group.rank); };
 
   typename S::Team team;
   const int row = team.index(), column = team.column(0, 0), row_vectors = job.width / kVector;
@@ -41,19 +43,22 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
     call.begin(state);
     NORMFUSE_UNROLL
     for (int rank = 0; rank < kSenders; ++rank) {
-      if (is_rank(rank) && live && !call.failed) channel.put_at(targets[rank], own);
+      if (travels(rank) && live && !call.failed) channel.put_at(targets[rank], own);
     }
 
     if (job.flags & kReleaseOnceSent) gpu::release_dependents();
 
     typename PushChannel<T>::Message messages[kSenders];
+    NORMFUSE_UNROLL
+    for (int rank = 0; rank < kSenders; ++rank) messages[rank] = channel.wrap(own);
     Patience patience;
     uint32_t missing;
     do {
       const Pair header = call.read_header(peer);
       NORMFUSE_UNROLL
       for (int rank = 0; rank < kSenders; ++rank) {
-        messages[rank] = channel.fetch(is_rank(rank) ? rank : 0, vector);
+        if (kSenders > 4 || travels(rank))
+          messages[rank] = channel.fetch(is_rank(rank) ? rank : 0, vector);
       }
       // Waiting on a header, which is sent first, spares the memory from polls of whole rows.
       call.hear_from(peer, header);

@@ -164,9 +164,9 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
         compact(job, planned.one_shot.job)) {
       teams = one_each;
       planned.kernel = one_shot_kernel(job.flags, settings.limits.ranks);
-      // Dependents may come while this call still waits only if its share of the GPU holds both.
+      // Dependents may come while this call still waits only if its share of the GPU is ample.
       const bool has_room =
-          2 * plan.rows * threads <= sms * kMaxThreads && !(job.flags & kHoldDependents);
+          3 * plan.rows * threads <= sms * kMaxThreads && !(job.flags & kHoldDependents);
       planned.one_shot.job.flags |= has_room ? kReleaseOnceSent : kReleaseAtStart;
     }
   }

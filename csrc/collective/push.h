@@ -26,12 +26,18 @@ class PushChannel {
     return reinterpret_cast<char*>(call_.inbox(rank) + place(call_.group.rank, 0, vector));
   }
 
+  NORMFUSE_DEVICE Message wrap(const Packed& data) const {
+    Message message;
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kPairs; ++i)
+      message.pair[i] = stamped(data.word(2 * i), data.word(2 * i + 1), call_.stamp());
+    return message;
+  }
+
   NORMFUSE_DEVICE void put_at(char* target, const Packed& data) const {
     NORMFUSE_UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      gpu::store_relaxed_system(reinterpret_cast<Pair*>(target) + i * vectors_,
-                                stamped(data.word(2 * i), data.word(2 * i + 1), call_.stamp()));
-    }
+    for (int i = 0; i < kPairs; ++i)
+      gpu::store_relaxed_system(reinterpret_cast<Pair*>(target) + i * vectors_, wrap(data).pair[i]);
   }
 
   // For the ranks in [first, end).

@@ -76,6 +76,8 @@ constexpr uint32_t kReleaseAtStart = 1 << 26, kReleaseOnceLoaded = 1 << 27,
 constexpr uint32_t kPrefetch = 1 << 30;         // start on the inputs while the kernel before ends
 constexpr uint32_t kReleaseOnceSent = 1 << 29;  // a collective's, while it still waits for peers
 constexpr uint32_t kReleaseFlags = kReleaseAtStart | kReleaseOnceLoaded | kReleaseOnceShuffled;
+// For batches that come from memory, not the cache.
+constexpr uint32_t kStreaming = kReleaseAtStart | kPrefetch;
 constexpr uint32_t kSchedulingFlags = kPdl | kHoldDependents;
 
 }  // namespace normfuse

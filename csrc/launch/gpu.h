@@ -12,9 +12,9 @@ namespace normfuse {
 
 // The kernels of norm/few_rows.cu, and then those of collective/kernels.cu.
 enum class Native : uint8_t {
-  kNormLean,  // each of these two is followed by its forms: clustered, 2, 2 clustered, and wide
-  kAddLean = kNormLean + 5,
-  kNorm128 = kAddLean + 5,
+  kNormLean,  // each of these two starts the six forms that norm/few_rows.cc names
+  kAddLean = kNormLean + 6,
+  kNorm128 = kAddLean + 6,
   kNorm512,
   kNormOptions,
   kAddFp8,

@@ -14,8 +14,8 @@ constexpr int kWarpColumns = kLanes * kVector;  // for each vector that its thre
 constexpr int kBlockColumns = 2 * kMaxThreads * kVector;
 constexpr int kMaxOuters = 65535;  // a grid's second dimension
 
-// For batches that come from memory, not the cache: the next kernel's loads start early.
-constexpr uint32_t kStreaming = kReleaseAtStart | kPrefetch;
+// The forms of Native::kNormLean and kAddLean.
+enum Form { kOne, kClustered, kTwo, kStreams, kTwoClustered, kWide };
 
 int divide_up(int a, int b) { return (a + b - 1) / b; }
 
@@ -57,29 +57,28 @@ std::optional<Choice> choose_wide(const GpuFacts& facts, const Job& job, Native 
   if (!facts.hopper_launch || fewest > kMaxCluster) return {};
   const bool streams = job.rows > facts.sms;
   const int cluster = std::max(fewest, streams ? 4 : std::min(kMaxCluster, facts.sms / job.rows));
-  return spread(after(lean, 4), job, 2, cluster, streams ? kStreaming : kReleaseAtStart);
+  return spread(after(lean, kWide), job, 2, cluster, streams ? kStreaming : kReleaseAtStart);
 }
 
 std::optional<Choice> choose_lean(const GpuFacts& facts, const Job& job, Native lean) {
   if (job.width > kBlockColumns) return choose_wide(facts, job, lean);
   if (job.width <= 512 && job.rows > facts.sms / 2) return {};  // Triton has tiles of several rows
   if (job.rows > 16 * facts.sms) return {};
-  if (job.rows > facts.sms * 3 / 2) return spread(after(lean, 2), job, 2, 1, kStreaming);
+  if (job.rows > facts.sms * 3 / 2) return spread(after(lean, kStreams), job, 2, 1, 0);
 
   const int warps = divide_up(job.width, kWarpColumns),
             cluster = cluster_for(facts, job.rows, warps);
   const bool has_sms = job.rows * cluster <= facts.sms;
   const bool fits_exactly = job.width % (cluster * kWarpColumns) == 0 && job.heads == job.rows;
   if (cluster > 1 && has_sms && fits_exactly) {
-    return spread(after(lean, 1), job, 1, cluster,
-                  warps > kMaxWarps && cluster == 2 ? kReleaseOnceLoaded
-                                                    : release_for(facts, job.rows, warps, cluster));
+    return spread(after(lean, kClustered), job, 1, cluster,
+                  warps > kMaxWarps && cluster == 2 ? kReleaseOnceLoaded : kReleaseOnceShuffled);
   }
   if (cluster > 1 && has_sms && warps > kMaxWarps)
-    return spread(after(lean, 3), job, 2, cluster, kReleaseAtStart);
+    return spread(after(lean, kTwoClustered), job, 2, cluster, kReleaseAtStart);
   // Once SMs are scarce, half the threads with two vectors each are faster.
   const bool two = warps > kMaxWarps || job.rows > facts.sms;
-  return spread(after(lean, 2 * two), job, 1 + two, 1, 0);
+  return spread(after(lean, two ? kTwo : kOne), job, 1 + two, 1, 0);
 }
 
 std::optional<Choice> choose(const GpuFacts& facts, const Job& job) {

@@ -58,7 +58,10 @@ constexpr uint32_t kTiming = kReleaseFlags | kPrefetch;
   NORMFUSE_KERNEL(name##_1_clustered, CompactJob) {                                                \
     norm_one_row<Lean<Team<1, Blocks::kMany>, flags, kReleaseFlags, Fit::kExact>, Grid::kFlat>(p); \
   }                                                                                                \
-  NORMFUSE_KERNEL(name##_2, CompactJob) { norm_one_row<Lean<Block2, flags, kTiming>>(p); }         \
+  NORMFUSE_KERNEL(name##_2, CompactJob) { norm_one_row<Lean<Block2, flags>>(p); }                  \
+  NORMFUSE_KERNEL(name##_streaming, CompactJob) {                                                  \
+    norm_one_row<Lean<Block2, flags | kStreaming>>(p);                                             \
+  }                                                                                                \
   NORMFUSE_KERNEL(name##_2_clustered, CompactJob) {                                                \
     norm_one_row<Lean<Team<2, Blocks::kMany>, flags, kTiming>>(p);                                 \
   }                                                                                                \

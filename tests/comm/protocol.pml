@@ -124,10 +124,15 @@ inline sum_and_relay() {
   WHEN(plan.route == TWO_SHOT, put(1, true))
 }
 
+/* A real call wipes one place in the slot, which may be any. */
+inline wipe() {
+  for (i : 0 .. RANKS * ROWS - 1) { inboxes[INBOX_START(rank, 1) + i] = 0 }
+}
+
 /* Other blocks may run between these steps, and wherever one has to wait. */
 inline run_block() {
   d_step {
-    WHEN(block == 0, EACH_PEER(HEADER(peer, rank) = STAMP))
+    WHEN(block == 0, EACH_PEER(HEADER(peer, rank) = STAMP); wipe())
   };
   d_step {
     EACH_ROW(WHEN(plan.route != GATHER || OWNER(row) == rank,
@@ -141,11 +146,6 @@ inline run_block() {
     fi
   };
   WHEN(plan.route == TWO_SHOT, flush(1); atomic { EACH_ROW(peer = OWNER(row); fetch(1); peer = 0) })
-}
-
-/* A real call wipes one place in the slot, which may be any. */
-inline wipe() {
-  for (i : 0 .. RANKS * ROWS - 1) { inboxes[INBOX_START(rank, 1) + i] = 0 }
 }
 
 /* No part of the protocol. Once all have finished a call, what it wrote is as wrong for any reader
@@ -172,7 +172,6 @@ active [RANKS * BLOCKS] proctype blocks() {
      };
      WHEN(block == 0 || block < plan.rows, run_block());
      d_step {
-       WHEN(block == 0, wipe());
        finished[rank]++;
        ranks_done = 0;
        for (i : 0 .. RANKS - 1) { ranks_done = ranks_done + (finished[i] >= STAMP * BLOCKS) };

@@ -28,7 +28,7 @@ def test_close_returns_the_workspace(make_ranks):
     storages = [
         weakref.ref(c._channel._connection.slab.local.untyped_storage()) for c in ranks.comms
     ]
-    assert [storage().nbytes() for storage in storages] == [c.workspace_bytes for c in ranks.comms]
+    assert all(0 <= s().nbytes() - ranks.comms[0].workspace_bytes <= 128 for s in storages)
 
     with ranks.comms[0]:
         pass

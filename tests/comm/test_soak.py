@@ -33,7 +33,7 @@ def test_the_soak_notices_one_wrong_bit(soak, capsys, monkeypatch):
             out.view(torch.int16)[-1:, -1].bitwise_xor_(1)
 
     monkeypatch.setattr(Communicator, "all_reduce", faulty)
-    assert soak("--calls", "60") == 1
+    assert soak("--calls", "600" if torch.cuda.is_available() else "60") == 1
     assert not capsys.readouterr().out.endswith(" 0 wrong words\n")
 
 

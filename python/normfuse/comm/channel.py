@@ -17,6 +17,7 @@ from normfuse.runtime.eager import mark_written
 # An operator's arguments can name a channel only by number.
 _CHANNELS: WeakValueDictionary[int, "Channel"] = WeakValueDictionary()
 _numbers = count()
+_ABANDONED: list[Connection] = []
 
 
 class Channel:
@@ -50,17 +51,19 @@ class Channel:
     def close(self) -> None:
         """Needs no barrier: a peer's mapping keeps this rank's memory alive while it reads."""
         connection, self._connection = self._connection, None
-        if connection is not None and connection.slab is not None:
-            devices.synchronize(self.settings.device)
+        while connection is not None and connection.slab is not None:
+            devices.synchronize(connection.settings.device)
             connection.slab.release()
+            connection = _ABANDONED.pop() if _ABANDONED else None
 
     def __del__(self) -> None:
-        # Freed under a running kernel, the workspace would take the context down with it.
-        if (
-            torch is not None
-            and self._stream is not None
-            and not torch.cuda.is_current_stream_capturing()
-        ):
+        if torch is None or self._connection is None or self._connection.slab is None:
+            return
+        # Freed under a running kernel, the workspace would take the context down with it. A graph
+        # capture forbids the wait, so then the next close() frees it.
+        if self.settings.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            _ABANDONED.append(self._connection)
+        else:
             self.close()
 
     def _follow_last_call(self) -> None:

@@ -51,12 +51,16 @@ def from_iris(size: int, device: torch.device) -> Slab:
 
     # Its allocator works in powers of two. One slab to a heap keeps every rank's offset equal.
     heap_size = 1 << (size - 1).bit_length()
+    if "IRIS_LOG_LEVEL" not in os.environ:
+        iris.set_logger_level(iris.ERROR)  # it reports each step of each heap, on every rank
     with torch.cuda.device(device):
         context = iris.iris(heap_size=heap_size, allocator_type="vmem_chunked")
         local, addresses = context.allocate_symmetric(size, dtype=torch.uint8)
 
     def release() -> None:  # it holds the context, which frees the heap if it is collected
         context.heap.close()
+        # The collector would close it again, and the wait in that would ruin a graph capture.
+        context.heap.close = lambda: None
 
     return Slab("iris", local, addresses.tolist(), release)
 

@@ -1,0 +1,101 @@
+"""Run every family of kernels once, small, for compute-sanitizer to watch.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \\
+        --kernel-name kns=normfuse python tools/sanitize.py
+
+Without the caching allocator, each tensor has bounds of its own. initcheck must see torch's kernels
+write the inputs, so give it no --kernel-name.
+"""
+
+import argparse
+import os
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import normfuse
+from normfuse import Communicator, Fp8
+from normfuse.comm.communicator import TransportName
+
+# Between them these take each of the CUDA kernels, and resident, looping and unaligned tiles.
+SHAPES = [(3, 128), (3, 512), (2, 2048), (2, 4096), (2, 7168), (34, 5376), (140, 1024)]
+SHAPES += [(200, 1024), (4300, 64), (2, 20480), (3, 769)]
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(shape).to(dtype).cuda()
+
+
+def local_norms() -> None:
+    for rows, width in SHAPES:
+        x, residual, weight = random(rows, width), random(rows, width), random(width)
+        normfuse.rms_norm(x, weight)
+        normfuse.add_rms_norm(x, residual, weight, out=x, residual_out=residual)
+        if rows > 3:
+            continue
+        normfuse.add_rms_norm(x, residual, weight, round_sum=True)
+        normfuse.dual_rms_norm(x, weight, residual[:1], weight)
+        normfuse.dual_rms_norm_fp8(x, weight, residual, None, quant=Fp8("row"))
+        normfuse.add_rms_norm_fp8(x, residual, weight, quant=Fp8(0.1 if width % 128 else "block"))
+        inputs = [tensor.requires_grad_() for tensor in (x, residual, weight)]
+        outputs = normfuse.add_rms_norm(*inputs[:2], weight)
+        torch.autograd.grad(outputs, inputs, [random(rows, width), random(rows, width)])
+
+
+def calls(comm: Communicator, width: int) -> list[Callable[[], object]]:
+    """With every tensor made beforehand: without the cache, an allocation can wait for the GPU."""
+    n = comm.world_size
+    x, residual, y, total = (random(n, width) for _ in range(4))
+    weight, quarter = random(width), width // 32 * 8
+    fp8 = normfuse.rms_norm_fp8(x, quant=Fp8("row"))
+    fused = partial(comm.all_reduce_rms_norm, x, residual, weight, residual_out=total)
+    parts = weight[: 2 * quarter], weight[:quarter]
+    out1, out2 = (random(n, len(part)) for part in parts)
+    return [
+        partial(comm.all_reduce, x, out=y),
+        partial(comm.all_to_all, x, out=y),
+        partial(fused, out=y),
+        partial(fused, quant=Fp8("row"), out=fp8),
+        partial(
+            comm.reduce_scatter_rms_norm, x, residual[:1], weight, out=y[:1], residual_out=total[:1]
+        ),
+        partial(comm.all_gather_dual_rms_norm, x[:1], *parts, out=y, out1=out1, out2=out2),
+    ]
+
+
+def collectives(n: int, transport: TransportName) -> None:
+    streams = [torch.cuda.Stream() for _ in range(n)]
+    for push_limit in (1 << 30, 0):
+        comms = normfuse.testing.local_ranks(
+            n, max_tokens=n, hidden=4096, transport=transport, push_limit=push_limit
+        )
+        for width in (4096, 111) if transport == "native" else (4096,):
+            by_rank = [calls(comm, width) for comm in comms]
+            torch.cuda.synchronize()
+            for step in zip(*by_rank, strict=True):
+                for stream, call in zip(streams, step, strict=True):
+                    with torch.cuda.stream(stream):
+                        call()
+                for comm in comms:
+                    comm.check()
+        for comm in comms:
+            comm.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--ranks", type=int, default=2, help="as streams; 0 for no collectives")
+    arguments = parser.parse_args()
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    local_norms()
+    torch.cuda.synchronize()
+    print("Ran the local norms", flush=True)
+    for transport in ("native", "iris") if arguments.ranks else ():
+        collectives(arguments.ranks, transport)
+        print(f"Ran the {transport} collectives", flush=True)
+
+
+if __name__ == "__main__":
+    main()
