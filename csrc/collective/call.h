@@ -71,8 +71,7 @@ class Call {
   }
 
   // Waits until the peer has begun this call, unless `packets` shows it, and compares signatures.
-  NORMFUSE_DEVICE void hear_from(int peer, Pair packets) {
-    Patience patience;
+  NORMFUSE_DEVICE void hear_from(int peer, Pair packets, Patience& patience) {
     while (!failed && !bears(packets, stamp()) && keep_waiting(patience, 1u << peer))
       packets = read_header(peer);
     const uint64_t signature = uint32_t(packets.first) | packets.second << 32;
@@ -81,7 +80,8 @@ class Call {
 
   // Every block hears from every rank in every call, which keeps any rank from getting two ahead.
   NORMFUSE_DEVICE void hear_from_all() {
-    if (gpu::thread() < group.ranks) hear_from(gpu::thread(), read_header(gpu::thread()));
+    Patience patience;
+    if (gpu::thread() < group.ranks) hear_from(gpu::thread(), read_header(gpu::thread()), patience);
     failed = gpu::sync_block_any(failed);
   }
 

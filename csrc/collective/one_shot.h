@@ -61,7 +61,7 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
           messages[rank] = channel.fetch(is_rank(rank) ? rank : 0, vector);
       }
       // Waiting on a header, which is sent first, spares the memory from polls of whole rows.
-      call.hear_from(peer, header);
+      call.hear_from(peer, header, patience);
       call.failed = gpu::warp_any(call.failed);
       missing = 0;
       NORMFUSE_UNROLL
