@@ -129,6 +129,7 @@ def captured(work, **options):
 def _process_main(path, name, environment, rank, n, port, arguments):
     os.environ.clear()  # the fork server has that of whichever test started it
     os.environ.update(environment)
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "2"  # a GPU runs out of them with 32 a process
     torch.set_num_threads(1)
     torch.manual_seed(0)
     function = runpy.run_path(path)[name]

@@ -19,6 +19,8 @@ from normfuse.request import Request, option_flags
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.eager import explain, mark_written, new_like, new_pair
 
+BOTH_IN_PLACE = OUT_IS_X | RESIDUAL_OUT_IS_RESIDUAL
+
 
 def rms_norm(
     x: Tensor,
@@ -78,27 +80,27 @@ def add_rms_norm(
         request = Request(*tensors, eps, multiplier, weight_offset, 1.0, flags)
         return autograd.norm(x, request, memory_efficient)
 
-    first: Tensor | None
-    second: Tensor | None
+    # fmt: off
+    arguments: tuple[object, ...]
     if out is x and residual_out is residual:
-        flags |= OUT_IS_X | RESIDUAL_OUT_IS_RESIDUAL
-        y, total, first, second = x, residual, None, None
-    elif out is None and residual_out is None:
-        y, total = first, second = new_pair(x, residual)
+        results = x, residual
+        arguments = (x, residual, weight, None, None, None, None, None,
+                     eps, multiplier, weight_offset, 1.0, flags | BOTH_IN_PLACE)
     else:
-        y = first = new_like(x) if out is None else out
-        total = second = new_like(residual) if residual_out is None else residual_out
-    arguments = (
-        x, residual, weight, first, second, None, None, None,
-        eps, multiplier, weight_offset, 1.0, flags,
-    )  # fmt: skip
+        results = new_pair(x, residual) if out is None and residual_out is None else (
+            new_like(x) if out is None else out,
+            new_like(residual) if residual_out is None else residual_out,
+        )
+        arguments = (x, residual, weight, results[0], results[1], None, None, None,
+                     eps, multiplier, weight_offset, 1.0, flags)
+    # fmt: on
     try:
         BACKENDS[x.device].norm(*arguments)
     except Exception as error:
         raise explain(error, arguments) from error.__cause__
     if out is not None or residual_out is not None:
-        mark_written((y, total))
-    return y, total
+        mark_written(results)
+    return results
 
 
 def dual_rms_norm(
