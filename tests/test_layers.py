@@ -1,0 +1,105 @@
+"""Which modules may import which, read from the source, and what using the package loads."""
+
+import ast
+import subprocess
+import sys
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import normfuse
+
+PACKAGE = Path(normfuse.__file__).parent
+
+# Lowest first. A module may import from its own entry and from the lines above, never from a
+# neighbour on its line. "" is the package itself.
+LAYERS = [
+    ["_version", "abi", "sources"],
+    ["catalog"],
+    ["kernels"],
+    ["devices", "overlap", "request"],
+    ["checks", "reference"],
+    ["outputs", "runtime"],
+    ["library"],
+    ["autograd"],
+    ["fp8", "norm", "support"],
+    ["comm", "nn"],
+    ["testing"],
+    [""],
+    ["compat"],
+    ["cli"],
+    ["__main__"],
+]
+LEVELS = {entry: level for level, entries in enumerate(LAYERS) for entry in entries}
+EXCEPTIONS = {("normfuse.runtime.objects", "normfuse")}  # it reads only __path__
+
+
+def module_name(path):
+    return ".".join(("normfuse", *path.relative_to(PACKAGE).with_suffix("").parts))
+
+
+FILES = {module_name(path).removesuffix(".__init__"): path for path in PACKAGE.rglob("*.py")}
+
+
+def imports_of(module):
+    """Every module that it names in an import, those inside functions included."""
+    package = module_name(FILES[module]).rpartition(".")[0]
+    found = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name("." * node.level + (node.module or ""), package)
+            names = (f"{base}.{alias.name}" for alias in node.names)
+            found |= {name if name in FILES else base for name in names}
+    return found
+
+
+IMPORTS = {module: imports_of(module) for module in FILES}
+
+
+def entry_of(module):
+    return f"{module}.".split(".")[1]
+
+
+def test_the_table_names_every_module():
+    assert {entry_of(module) for module in FILES} == set(LEVELS)
+
+
+def test_imports_point_to_lower_layers():
+    upward = {
+        (module, target)
+        for module, targets in IMPORTS.items()
+        for target in targets & FILES.keys()
+        if entry_of(target) != entry_of(module)
+        and LEVELS[entry_of(target)] >= LEVELS[entry_of(module)]
+    }
+    assert upward == EXCEPTIONS
+
+
+@pytest.mark.parametrize("entry", ["_version", "abi", "sources", "catalog", "kernels"])
+def test_what_the_build_imports_needs_no_torch(entry):
+    modules = [module for module in FILES if entry_of(module) == entry]
+    assert modules
+    for module in modules:
+        assert "torch" not in {name.partition(".")[0] for name in IMPORTS[module]}, module
+
+
+USE = """
+import sys, torch, normfuse
+x = torch.randn(2, 128, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
+normfuse.rms_norm(x)
+normfuse.add_rms_norm(x, x)
+normfuse.dual_rms_norm(x, None, x, None)
+if normfuse.supports(128, quant=normfuse.Fp8()):
+    normfuse.rms_norm_fp8(x)
+normfuse.nn.RMSNorm(128, device=x.device)(x).sum().backward()
+print(*{name.partition(".")[0] for name in sys.modules})
+"""
+
+
+def test_using_the_package_loads_nothing_optional(monkeypatch):
+    monkeypatch.delenv("NORMFUSE_BACKEND", raising=False)
+    output = subprocess.check_output([sys.executable, "-c", USE], text=True)
+    assert set(output.split()) & {"normfuse", "triton", "transformers", "iris"} == {"normfuse"}
