@@ -5,7 +5,6 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -29,7 +28,10 @@ def _positive(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(SUITES)
     parser.add_argument(
-        "suites", nargs="*", metavar="suite", help=f"of {names}, or all (default: add)"
+        "suites",
+        nargs="*",
+        metavar="suite",
+        help=f"of {names}, or all (default: add, or link under torchrun)",
     )
     parser.add_argument("--rows", type=_positive, nargs="+", help="in place of a suite's own")
     parser.add_argument("--widths", type=_positive, nargs="+", help="in place of a suite's own")
@@ -45,15 +47,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _suites(arguments: argparse.Namespace) -> list[str]:
-    if "RANK" in os.environ:  # under torchrun
-        return ["link"]
-    names: list[str] = arguments.suites or ["add"]
+    under_torchrun = "RANK" in os.environ
+    names: list[str] = arguments.suites or ["link" if under_torchrun else "add"]
+    if "link" in names and not under_torchrun:
+        raise ValueError("link needs processes: torchrun --nproc-per-node N -m normfuse bench link")
     if names == ["all"]:
         return [name for name in SUITES if name != "link"]
     for name in names:
         if name not in SUITES:
             raise ValueError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
     return names
+
+
+def _check_files(arguments: argparse.Namespace) -> None:
+    """Now, and not after minutes of timing."""
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder")
+    if arguments.plot:
+        report.check_plot(arguments.plot)
 
 
 def _measure(suite: str, cases: Iterator[Case], context: Context, speaks: bool) -> list[Result]:
@@ -68,11 +82,7 @@ def _measure(suite: str, cases: Iterator[Case], context: Context, speaks: bool) 
 def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # for ranks that are streams
     suites, speaks = _suites(arguments), os.environ.get("RANK", "0") == "0"
-    if arguments.plot and find_spec("matplotlib") is None:
-        raise RuntimeError("--plot needs matplotlib: pip install matplotlib")
-    for path in (arguments.json, arguments.plot):
-        if path is not None and not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    _check_files(arguments)
     if torch.cuda.is_available():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
     device = devices.resolve(None)

@@ -1,5 +1,6 @@
 """The suites of the collectives: with ranks as streams on one GPU, and as processes."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -114,10 +115,7 @@ def _stream_cases(
                 )
                 contenders: list[tuple[str, Callable[[], float]]] = [
                     (OURS, partial(_time_ranks, comms, fused, rows)),
-                    (
-                        "unfused",
-                        partial(_time_ranks, comms, unfused, rows),
-                    ),
+                    ("unfused", partial(_time_ranks, comms, unfused, rows)),
                 ]
                 # Its blocks spin with no timeout, so all of them must fit on the GPU at once.
                 for f in context.peers.exported("flashinfer_allreduce") if with_peer else []:
@@ -147,7 +145,9 @@ def _library_all_reduce(x: Tensor, residual: Tensor, weight: Tensor) -> None:
 
 def link(context: Context) -> Iterator[Case]:
     """Under torchrun: each algorithm beside torch.distributed + norm, to set push_limit from."""
-    nccl = context.on_gpu and torch.cuda.device_count() > 1
+    # NCCL refuses ranks that share a GPU.
+    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    nccl = context.on_gpu and ranks_here <= torch.cuda.device_count()
     dist.init_process_group("nccl" if nccl else "gloo")
     usual: dict[int, Sequence[int]] = dict.fromkeys((4096, 7168), tuple(2**i for i in range(13)))
 
@@ -168,6 +168,13 @@ def link(context: Context) -> Iterator[Case]:
             comm.check()
         return microseconds
 
+    with Communicator(max_tokens=1, hidden=8, timeout=60) as probe:
+        algorithms = {} if probe.transport == "torch" else ALGORITHMS
+        if not algorithms:
+            context.problems[" and ".join(ALGORITHMS)] = (
+                "the torch transport has no algorithm to choose"
+            )
+
     for rows, width in context.shapes(usual):
         x, residual = context.random(2, rows, width)
         baseline = partial(_library_all_reduce, x, residual, context.random(width))
@@ -175,7 +182,7 @@ def link(context: Context) -> Iterator[Case]:
             (OURS, partial(ours, rows, width, None))
         ]
         contenders += [
-            (name, partial(ours, rows, width, limit)) for name, limit in ALGORITHMS.items()
+            (name, partial(ours, rows, width, limit)) for name, limit in algorithms.items()
         ]
         contenders.append((f"{dist.get_backend()} + norm", partial(measure, baseline, rows)))
         yield Case(f"{rows} x {width} ({rows * width * 2} bytes)", "all-reduce", contenders)

@@ -79,7 +79,11 @@ def _case(
     return Case(f"{rows} x {width}{label}", group + label, timed)
 
 
-def _torch_contenders(function: Callable[..., Any]) -> list[tuple[str, Callable[..., Any]]]:
+def _torch_contenders(
+    context: Context, function: Callable[..., Any]
+) -> list[tuple[str, Callable[..., Any]]]:
+    if "torch.compile" in context.skipped:  # importing the compiler takes seconds
+        return [("torch", function)]
     torch.compiler.reset()  # each shape gets a kernel of its own, with no limit on recompiles
     return [("torch", function), ("torch.compile", torch.compile(function, dynamic=False))]
 
@@ -99,7 +103,11 @@ def add(context: Context, usual: Shapes = ADD_SHAPES) -> Iterator[Case]:
 
     def case(rows: int, width: int) -> Case:
         weight = context.random(width)
-        contenders = [(OURS, ours), *context.peers.add(width), *_torch_contenders(_torch_add)]
+        contenders = [
+            (OURS, ours),
+            *context.peers.add(width),
+            *_torch_contenders(context, _torch_add),
+        ]
         return _case(
             context, (rows, width), 8, lambda: (*context.random(2, rows, width), weight), contenders
         )
@@ -120,7 +128,11 @@ def norm(context: Context) -> Iterator[Case]:
             x, out = context.random(2, rows, width)
             return x, weight, out
 
-        contenders = [(OURS, ours), *context.peers.norm(width), *_torch_contenders(_torch_norm)]
+        contenders = [
+            (OURS, ours),
+            *context.peers.norm(width),
+            *_torch_contenders(context, _torch_norm),
+        ]
         return _case(context, (rows, width), 4, buffers, contenders)
 
     return (case(*shape) for shape in context.shapes(NORM_SHAPES))

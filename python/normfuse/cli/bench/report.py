@@ -1,6 +1,7 @@
 """Results as a table and as a plot."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -50,6 +51,16 @@ def table(results: Sequence[Result]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
     return "\n".join(lines + _summary(results))
+
+
+def check_plot(path: Path) -> None:
+    if find_spec("matplotlib") is None:
+        raise RuntimeError("--plot needs matplotlib: pip install matplotlib")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    formats = FigureCanvasBase.get_supported_filetypes()
+    if path.suffix[1:].lower() not in formats:
+        raise ValueError(f"cannot draw {path}: its name must end in one of {', '.join(formats)}")
 
 
 def plot(results: Sequence[Result], device: str, path: Path) -> None:

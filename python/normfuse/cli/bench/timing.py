@@ -56,7 +56,10 @@ class Context:
         """(rows, width): the user's, else the suite's own, of which a CPU takes the small ones."""
         for width in self.widths or usual:
             own = usual.get(width, next(iter(usual.values())))
-            for rows in self.rows or [n for n in own if self.on_gpu or n <= FEW_ROWS]:
+            counts = self.rows or [n for n in own if self.on_gpu or n <= FEW_ROWS]
+            if not counts:
+                self.problems[OURS] = "a suite's own shapes are too large for a CPU; pass --rows"
+            for rows in counts:
                 yield rows, width
 
     def buffer_sets(self, is_few: bool, bytes_each: int) -> int:
