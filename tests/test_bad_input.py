@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.testing._internal.two_tensor import TwoTensor
 
 import normfuse
 from normfuse import Fp8, Quantized, add_rms_norm, dual_rms_norm, overlap, rms_norm, rms_norm_fp8
@@ -67,6 +68,9 @@ PYTHON_CASES = [
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8("tile")), ValueError, 'scale is "tile", but must be "block", "row", a number or a tensor'),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(e5m2=True)), ValueError, 'e5m2 needs a static scale, but scale is "block"'),
     (lambda x, r, w, y: rms_norm_fp8(x, out=y), TypeError, "out must be a normfuse.Quantized, not Tensor"),
+    (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(1.0, e5m2=True), out=Quantized(y.to(E4M3))), TypeError, "values has dtype float8_e4m3fn, but must be float8_e5m2"),
+    (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(1.0), out=Quantized(None, None, y)), TypeError, "values must be a tensor, not None"),
+    (lambda x, r, w, y: rms_norm(x, TwoTensor(w.clone(), w.clone()), out=y), ValueError, "weight has elements but no data"),
 ]  # fmt: skip
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from normfuse import abi, devices
-from normfuse.checks import expect_tensor
+from normfuse.checks import expect_dtype, expect_tensor
 from normfuse.request import Request
 
 
@@ -63,10 +63,13 @@ def with_fp8(
         raise TypeError(f"quant must be a normfuse.Fp8, not {type(quant).__name__}")
     if out is not None and not isinstance(out, Quantized):
         raise TypeError(f"out must be a normfuse.Quantized, not {type(out).__name__}")
+    e4m3, e5m2 = devices.fp8_dtypes(x.device)
     if out is None:
-        e4m3, e5m2 = devices.fp8_dtypes(x.device)
         out = Quantized(x.new_empty(shape, dtype=e5m2 if quant.e5m2 else e4m3))
     values, scales, y = out
+    expect_tensor("values", values)
+    if quant.e5m2:  # the kernels go by the dtype alone
+        expect_dtype("values", values.dtype, [e5m2])
     if y is None and quant.keep_unquantized:
         y = x.new_empty(shape)
 

@@ -92,6 +92,10 @@ def check_overlaps(uses: Iterable[Use]) -> None:
         for use in uses
         if use.tensor is not None and use.tensor.numel() and not use.tensor.is_meta
     ]
+    for use, tensor in present:
+        # A subclass that only wraps other tensors, as DTensor does, has its storage at null.
+        if tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
+            raise ValueError(f"{use.name} has elements but no data")
     for output, tensor in present:
         if not output.written:
             continue
