@@ -97,7 +97,7 @@ def test_every_tile_with_programs_that_take_several_turns(
     rows = (4 if on_gpu else 1) * programs * tile.rows + 1
     for dtype, residual in DTYPE_PAIRS if on_gpu else DTYPE_PAIRS[:1]:
         tensors = leaves(kernel_device, rows, width_of(tile), dtype=dtype, residual=residual)
-        check(*tensors, memory_efficient=memory_efficient, multiplier=0.5, weight_offset=1.0)
+        check(*tensors, 0.5, memory_efficient=memory_efficient, multiplier=0.5, weight_offset=1.0)
 
 
 def test_more_shares_of_the_weight_gradient_than_one_tile_sums(use_backend, monkeypatch):

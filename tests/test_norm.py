@@ -1,5 +1,7 @@
 """The local norms against fp64."""
 
+import mmap
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -131,6 +133,22 @@ def test_layouts(device, layout, in_place):
     assert (y is x, total is residual) == (in_place, in_place)
     assert_same_bits(y, expected[0])
     assert_same_bits(total, expected[1])
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides"),
+    [((3, 1024), (1 << 30, 1)), ((3, 2, 1024), (1 << 30, 2048, 1)), ((2, 3), (1, 1 << 30))],
+    ids=["rows", "heads", "columns"],
+)
+def test_strides_within_32_bits_give_offsets_beyond(kernel_device, shape, strides):
+    count = (1 << 31) + 4096
+    if kernel_device.type == "cuda":
+        memory = torch.empty(count, dtype=BF16, device=kernel_device)
+    else:  # only the pages that are touched take memory
+        memory = torch.frombuffer(mmap.mmap(-1, 2 * count), dtype=BF16)
+    source, weight = randn(*shape, device=kernel_device), randn(shape[-1], device=kernel_device)
+    x = memory.as_strided(shape, strides).copy_(source)
+    assert_norm(rms_norm(x, weight, out=x).contiguous(), source, None, weight)
 
 
 def test_broadcast_inputs(device):

@@ -40,7 +40,9 @@ def test_the_object_and_the_jit_make_the_same_launch(launches_of, dtype, width, 
     )
 
     def call():
-        normfuse.add_rms_norm(x, residual, weight, 0.25, multiplier=2, out=y, residual_out=residual)
+        # round_sum keeps the object from its CUDA kernels, which the JIT has not got.
+        options = {"multiplier": 2, "round_sum": True}
+        normfuse.add_rms_norm(x, residual, weight, 0.25, out=y, residual_out=residual, **options)
 
     (aot,), (jit,) = launches_of(call), launches_of(call, "jit")
     assert aot[:5] == jit[:5]
