@@ -40,7 +40,7 @@ def local_norms() -> None:
         normfuse.dual_rms_norm_fp8(x, weight, residual, None, quant=Fp8("row"))
         normfuse.add_rms_norm_fp8(x, residual, weight, quant=Fp8(0.1 if width % 128 else "block"))
         inputs = [tensor.requires_grad_() for tensor in (x, residual, weight)]
-        outputs = normfuse.add_rms_norm(*inputs[:2], weight)
+        outputs = normfuse.add_rms_norm(x, residual, weight)
         torch.autograd.grad(outputs, inputs, [random(rows, width), random(rows, width)])
 
 

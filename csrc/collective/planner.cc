@@ -146,7 +146,8 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
   planned.kernel = push ? (aligned ? Native::kPush : Native::kPushUnaligned)
                         : (aligned ? Native::kPull : Native::kPullUnaligned);
   const int sms = r.max_sms ? std::min(r.max_sms, settings.sms) : settings.sms;
-  Teams teams = form_teams(facts, sms, plan.rows, parts, width, 2, push);
+  // Blocks never pack perfectly, and on a shared GPU one left out would keep the rest waiting.
+  Teams teams = form_teams(facts, sms - sms / 8, plan.rows, parts, width, 2, push);
 
   uint32_t flags = plan.owner_job.flags;
   for (const Part& part : plan.parts) flags |= part.job.flags;
@@ -170,13 +171,17 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
       planned.one_shot.job.flags |= has_room ? kReleaseOnceSent : kReleaseAtStart;
     }
   }
+  // Ranks may be sharing this GPU. Overlapping kernels whose blocks fill an SM can then starve a
+  // rank, so only the small one-shot kernels keep PDL.
+  const bool overlaps = planned.kernel >= Native::kOneShotPlain || 2 * settings.sms > facts.sms;
+  for (Part& part : plan.parts) part.job.flags |= overlaps ? 0u : kHoldDependents;
   plan.teams = teams.count;
   plan.group.blocks = teams.count * teams.cluster * parts;
   planned.launch = {
       {static_cast<unsigned>(teams.count * teams.cluster), 1, static_cast<unsigned>(parts)},
       static_cast<unsigned>(teams.threads),
       static_cast<unsigned>(teams.cluster),
-      bool(r.first.flags & kPdl)};
+      overlaps && (r.first.flags & kPdl)};
 
   uint64_t& signature = plan.group.signature = 0xCBF29CE484222325;
   mix(signature,

@@ -8,7 +8,7 @@ import torch
 import normfuse
 from collective_cases import KINDS, Case, mixed_cases
 from oracle import assert_same_bits
-from ranks import ALGORITHMS, calls_made, set_calls_made, workspace
+from ranks import ALGORITHMS, calls_made, captured, set_calls_made, workspace
 
 BF16 = torch.bfloat16
 
@@ -185,3 +185,24 @@ def test_only_a_ranks_own_memory_is_polled(make_ranks, transport, push_limit):
     ranks.comms[0].check()
     if transport == "native" and push_limit:  # a push reads no remote data either
         case.verify(0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["native"])
+@pytest.mark.parametrize(("n", "width"), [(4, 7168), (8, 2112)])
+def test_no_rank_is_starved_by_kernels_that_overlap_its_peers(make_ranks, n, width):
+    """Collectives that fill each rank's share of the GPU, in turn with norms that ask for PDL."""
+    ranks = make_ranks(n, max_tokens=64, hidden=width, timeout=2.0)
+    x = torch.ones(64, width, dtype=BF16, device=ranks.device)
+    own = torch.zeros(n, 64 // n, width, dtype=BF16, device=ranks.device)
+
+    def layers(comm, rank):
+        for _ in range(200):
+            comm.reduce_scatter(x, out=own[rank])
+            normfuse.rms_norm(own[rank], x[0], out=own[rank])
+
+    graphs = ranks.run(lambda comm, rank: captured(lambda: layers(comm, rank)))
+    for _ in range(30):
+        ranks.run(lambda comm, rank: graphs[rank].replay())
+    ranks.check()
+    assert own.unique().tolist() == [1]
