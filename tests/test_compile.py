@@ -253,3 +253,10 @@ def compiled_collectives(rank, n):
 
 def test_collectives_trace_whole_and_keep_their_order():
     spawn(compiled_collectives, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_jit_trace_records_the_call(device):
+    first, second = randn(2, 3, 64, device=device)
+    traced = torch.jit.trace(lambda x: normfuse.rms_norm(x), first, check_trace=False)
+    assert_same_bits(traced(second), normfuse.rms_norm(second))

@@ -82,7 +82,7 @@ struct Teams {
 };
 
 Teams form_teams(const GpuFacts& facts, int sms, int rows, int parts, int width, int vectors,
-                 bool push) {
+                 bool push, bool one_block_each) {
   const int warps = std::max(1, divide_up(width, facts.lanes * vectors * kVector)),
             max_warps = kMaxThreads / facts.lanes;
   int max_cluster = !facts.hopper_launch ? 1 : push ? kMaxCluster : 2;
@@ -90,7 +90,8 @@ Teams form_teams(const GpuFacts& facts, int sms, int rows, int parts, int width,
 
   auto with_cluster = [&](int cluster) -> Teams {
     const int block_warps = std::min(max_warps, divide_up(warps, cluster));
-    const int blocks = std::min<int64_t>(kMaxBlocks, int64_t{sms} * (max_warps / block_warps));
+    const int blocks = std::min<int64_t>(
+        kMaxBlocks, int64_t{sms} * (one_block_each ? 1 : max_warps / block_warps));
     return {cluster, block_warps * facts.lanes,
             std::max(1, std::min(rows, blocks / (cluster * parts)))};
   };
@@ -146,8 +147,11 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
   planned.kernel = push ? (aligned ? Native::kPush : Native::kPushUnaligned)
                         : (aligned ? Native::kPull : Native::kPullUnaligned);
   const int sms = r.max_sms ? std::min(r.max_sms, settings.sms) : settings.sms;
+  // Blocks spread out over the SMs, so a call's own limit on SMs has to limit its blocks.
+  const bool capped = r.max_sms != 0;
+  bool is_small = false;
   // Blocks never pack perfectly, and on a shared GPU one left out would keep the rest waiting.
-  Teams teams = form_teams(facts, sms - sms / 8, plan.rows, parts, width, 2, push);
+  Teams teams = form_teams(facts, sms - sms / 8, plan.rows, parts, width, 2, push, capped);
 
   uint32_t flags = plan.owner_job.flags;
   for (const Part& part : plan.parts) flags |= part.job.flags;
@@ -157,7 +161,7 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
     planned.kernel = push ? Native::kPushCommon : Native::kPullCommon;
   }
   if (plan.route == Route::kToAll && aligned && has_one_shot_kernels(settings.limits)) {
-    const Teams one_each = form_teams(facts, sms, plan.rows, parts, width, 1, push);
+    const Teams one_each = form_teams(facts, sms, plan.rows, parts, width, 1, push, capped);
     const int threads = one_each.cluster * one_each.threads;
     Job job = plan.parts[0].job;
     job.rows = job.heads = plan.rows;
@@ -166,14 +170,15 @@ Planned plan_call(const Settings& settings, const GpuFacts& facts, const Collect
       teams = one_each;
       planned.kernel = one_shot_kernel(job.flags, settings.limits.ranks);
       // Dependents may come while this call still waits only if its share of the GPU is ample.
-      const bool has_room =
-          3 * plan.rows * threads <= sms * kMaxThreads && !(job.flags & kHoldDependents);
+      is_small = 3 * plan.rows * threads <= sms * kMaxThreads;
+      const bool has_room = is_small && !(job.flags & kHoldDependents);
       planned.one_shot.job.flags |= has_room ? kReleaseOnceSent : kReleaseAtStart;
     }
   }
   // Ranks may be sharing this GPU. Overlapping kernels whose blocks fill an SM can then starve a
-  // rank, so only the small one-shot kernels keep PDL.
-  const bool overlaps = planned.kernel >= Native::kOneShotPlain || 2 * settings.sms > facts.sms;
+  // rank, so only one-shot kernels keep PDL, and in a capped call only the small ones.
+  const bool overlaps = (planned.kernel >= Native::kOneShotPlain && (is_small || !capped)) ||
+                        2 * settings.sms > facts.sms;
   for (Part& part : plan.parts) part.job.flags |= overlaps ? 0u : kHoldDependents;
   plan.teams = teams.count;
   plan.group.blocks = teams.count * teams.cluster * parts;

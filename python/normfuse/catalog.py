@@ -44,10 +44,6 @@ class Target:
         return self.capability >= 90
 
     @property
-    def fnuz(self) -> bool:
-        return self.name == "gfx942"
-
-    @property
     def fp8(self) -> bool:
         return self.capability >= 89 or self.name in ("gfx942", "gfx950")
 
@@ -164,10 +160,6 @@ def _cost(variant: Variant) -> tuple[bool, bool, int, bool]:
 
 # Best first: a launcher takes the first variant that fits.
 VARIANTS = tuple(sorted(_all_variants(), key=_cost))
-
-
-def variants_for(target: Target) -> list[Variant]:
-    return [variant for variant in VARIANTS if target.fp8 or not variant.quantize]
 
 
 @cache

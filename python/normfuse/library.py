@@ -19,6 +19,7 @@ LIBRARY = torch.library.Library("normfuse", "DEF")
 _is_compiling = torch.compiler.is_dynamo_compiling  # other tracers show as dispatch modes
 _is_grad_enabled = torch.is_grad_enabled
 _any_requires_grad = torch._C._any_requires_grad
+_is_jit_tracing = torch._C._is_tracing
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -29,6 +30,7 @@ def needs_operator(*tensors: object) -> bool:
         or type(tensors[0]) is not Tensor
         or (_is_grad_enabled() and _any_requires_grad(*tensors))
         or _dispatch_modes() > 0
+        or _is_jit_tracing()
         or forward_ad._current_level >= 0
     )
 

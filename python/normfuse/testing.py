@@ -17,11 +17,12 @@ def local_ranks(
     transport: TransportName = "auto",
     device: torch.device | str | int | None = None,
     push_limit: int | None = None,
-    persistent: bool = False,
+    persistent: bool = True,
 ) -> list[Communicator]:
     """`n` communicators that need no process group. Give each rank a stream of its own.
 
-    Each rank keeps to its share of the SMs, since all must run at once. Set
+    Each rank keeps to its share of the SMs, since all must run at once. Without `persistent`, small
+    blocks can spread over every SM and starve a rank whose last call had large ones. Set
     CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts, so that the streams do not queue behind one
     another. While one rank's call waits for another's, the host must not wait for the GPU; loading
     a kernel for the first time and growing torch's memory pool can both do that. A PDL kernel

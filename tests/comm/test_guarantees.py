@@ -192,7 +192,7 @@ def test_only_a_ranks_own_memory_is_polled(make_ranks, transport, push_limit):
 @pytest.mark.parametrize(("n", "width"), [(4, 7168), (8, 2112)])
 def test_no_rank_is_starved_by_kernels_that_overlap_its_peers(make_ranks, n, width):
     """Collectives that fill each rank's share of the GPU, in turn with norms that ask for PDL."""
-    ranks = make_ranks(n, max_tokens=64, hidden=width, timeout=2.0)
+    ranks = make_ranks(n, max_tokens=64, hidden=width, timeout=2.0, persistent=False)
     x = torch.ones(64, width, dtype=BF16, device=ranks.device)
     own = torch.zeros(n, 64 // n, width, dtype=BF16, device=ranks.device)
 

@@ -90,7 +90,7 @@ class Communicator:
     device: where the tensors will be; by default the current GPU, or the CPU if there is none.
     push_limit: the largest all-reduce, in bytes, that takes the algorithm for few rows.
     max_sms: the most SMs that a call may occupy.
-    persistent: have the Iris transport loop over rows, in place of one program for each.
+    persistent: launch at most one block for each SM, and loop over rows.
     """
 
     def __init__(

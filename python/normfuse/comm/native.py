@@ -49,8 +49,10 @@ class NativeTransport:
 
     def run(self, call: Call) -> None:
         counts = () if call.op == abi.ALL_TO_ALL else call.counts
+        s = self._settings
+        max_sms = call.max_sms or (s.max_sms if s.persistent else 0)
         try:
-            self._launch(*call[:5], *call.first, *call.second, *counts)
+            self._launch(*call[:4], max_sms, *call.first, *call.second, *counts)
         except Exception:
             check_call(call, self._settings)  # some bad input fails on its way into the FFI
             raise

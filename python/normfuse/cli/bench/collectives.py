@@ -108,7 +108,8 @@ def _stream_cases(
         for rows, width in context.shapes(usual):
             with ExitStack() as stack:
                 comms = [
-                    stack.enter_context(c) for c in local_ranks(n, max_tokens=rows, hidden=width)
+                    stack.enter_context(c)
+                    for c in local_ranks(n, max_tokens=rows, hidden=width, persistent=False)
                 ]
                 fused, unfused = zip(
                     *(make_steps(context, c, rows, width) for c in comms), strict=True
