@@ -5,7 +5,6 @@ import re
 import shutil
 import subprocess
 import sys
-from functools import cache
 
 SUPPORTED = re.compile(r"sm_([89]\d|1\d\d)|gfx942|gfx950")
 
@@ -56,7 +55,6 @@ def find_compiler(arch: str) -> str | None:
     return next((candidate for candidate in candidates if _serves(candidate, arch)), None)
 
 
-@cache
 def require_compiler(arch: str) -> str:
     compiler = find_compiler(arch)
     if compiler is None:
