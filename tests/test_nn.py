@@ -191,24 +191,20 @@ def test_a_swapped_model_follows_the_loss_curve(transformers, family, norms, aut
 
 
 def test_a_real_model_gives_the_same_greedy_tokens(transformers):
-    def load(kind, **options):
-        try:
-            return kind.from_pretrained(REAL_MODEL, local_files_only=True, **options)
-        except OSError:
-            return kind.from_pretrained(REAL_MODEL, **options)
-
+    dtype = BF16 if HAS_GPU else FP32
     try:
-        model = load(transformers.AutoModelForCausalLM, dtype=BF16 if HAS_GPU else FP32).to(DEVICE)
-        tokenizer = load(transformers.AutoTokenizer)
+        model = transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype=dtype)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     except OSError as error:
         pytest.skip(f"{REAL_MODEL} cannot be had: {error}")
-    prompt = tokenizer("The planets, in order from the Sun, are Mercury,", return_tensors="pt").to(
-        DEVICE
-    )
-    expected = model.generate(**prompt, max_new_tokens=12, do_sample=False)
-    assert "Venus" in tokenizer.decode(expected[0])
+    model.to(DEVICE)
+    prompt = tokenizer("The planets, in order from the Sun, are Mercury,", return_tensors="pt")
+
+    def greedy_tokens():
+        return model.generate(**prompt.to(DEVICE), max_new_tokens=12, do_sample=False)[0].tolist()
+
+    expected = greedy_tokens()
+    assert "Venus" in tokenizer.decode(expected)
     report = nn.swap_norms(model)
     assert (len(report.swapped), report.left) == (61, {})
-    assert (
-        model.generate(**prompt, max_new_tokens=12, do_sample=False).tolist() == expected.tolist()
-    )
+    assert greedy_tokens() == expected
