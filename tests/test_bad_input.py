@@ -47,6 +47,7 @@ CASES = [
     (lambda x, r, w, y: dual_rms_norm(x, w, r, w, eps2=-1, out1=y), ValueError, "eps2 is -1, but must be finite and not negative"),
     (lambda x, r, w, y: dual_rms_norm(x, w, r, w, out1=r, out2=y), ValueError, "out1 overlaps x2" + APART),
     (lambda x, r, w, y: rms_norm_fp8(x[:, :200]), ValueError, "block scales need a width that is a multiple of 128, but the width is 200"),
+    (lambda x, r, w, y: rms_norm_fp8(x[:, :0], quant=Fp8("row")), ValueError, "row scales need at least one column, but the width is 0"),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(0.0)), ValueError, "scale is 0, but must be from 2^-126 to 2^126"),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(w.float())), ValueError, "scale has 256 elements, but must have one"),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(w[0])), TypeError, "scale has dtype bfloat16, but must be float32"),

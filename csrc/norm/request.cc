@@ -106,6 +106,8 @@ void Request::check_fp8(const Tensor& x, Sizes shape) const {
     raise(kValueError, "block scales need a width that is a multiple of ", kScaleBlock,
           ", but the width is ", width);
   }
+  if (per_row && width == 0)
+    raise(kValueError, "row scales need at least one column, but the width is 0");
   if (per_row || per_block) {
     int64_t wanted[2] = {1, per_row ? 1 : width / kScaleBlock};
     for (int dim = 0; dim + 1 < shape.count; ++dim) wanted[0] *= shape.at[dim];

@@ -136,6 +136,8 @@ def _check_fp8(r: Request, device: torch.device, shape: Sequence[int], suffix: s
             f"block scales need a width that is a multiple of {abi.SCALE_BLOCK}, "
             f"but the width is {width}"
         )
+    if r.flags & abi.SCALE_PER_ROW and not width:
+        raise ValueError("row scales need at least one column, but the width is 0")
     name = f"scale{suffix}"
     if r.has_dynamic_scales:
         wanted = prod(shape[:-1]), width // abi.SCALE_BLOCK if per_block else 1
