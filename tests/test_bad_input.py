@@ -72,6 +72,7 @@ PYTHON_CASES = [
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(1.0, e5m2=True), out=Quantized(y.to(E4M3))), TypeError, "values has dtype float8_e4m3fn, but must be float8_e5m2"),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(1.0), out=Quantized(None, None, y)), TypeError, "values must be a tensor, not None"),
     (lambda x, r, w, y: rms_norm(x, TwoTensor(w.clone(), w.clone()), out=y), ValueError, "weight has elements but no data"),
+    (lambda x, r, w, y: rms_norm(x, TwoTensor(x.clone()[3], x.clone()[3]), out=y), ValueError, "weight has elements but no data"),
 ]  # fmt: skip
 
 

@@ -11,6 +11,9 @@ namespace {
 // Sizes and spans stay far enough below 2^63 that no sum of a few of them can overflow.
 constexpr int64_t kLargestSpan = int64_t{1} << 56;
 
+// No memory lies below this. A view of a tensor with no data has its offset for an address.
+constexpr uint64_t kLowestAddress = 1 << 16;
+
 std::string spelled(DLDataType type) {
   if (dtype_of(type) != Dtype::kOther) return dtype_name(dtype_of(type));
   const char* families[] = {"int", "uint", "float", "handle", "bfloat", "complex"};
@@ -90,7 +93,8 @@ Tensor::Tensor(Name name, const DLTensor& tensor)
   }
   first_byte = address - below;
   end_byte = address + above + bytes();
-  if (!tensor.data) raise(kValueError, name, " has elements but no data");
+  if (reinterpret_cast<uint64_t>(tensor.data) < kLowestAddress)
+    raise(kValueError, name, " has elements but no data");
   if (first_byte > address || end_byte < address)
     raise(kValueError, name, " has strides that reach beyond any memory");
   if (dtype != Dtype::kOther && address & (bytes() - 1)) {

@@ -25,6 +25,7 @@ def broken_tensors(name, tensor, call, random):
     yield from (change(device=device) for device in random.sample(BAD_DEVICES, 2))
     yield change(ndim=random.choice([-1, -(2**31), 65, 2**31 - 1]))
     yield change(data=0)
+    yield change(data=4096)
     yield change(data=2**64 - tensor.dtype.bits // 8)
     yield change(ndim=tensor.ndim + 1, shape=(2, *shape), strides=None)
     yield random.choice([7, 0.5, BF16, GPU])
