@@ -28,13 +28,8 @@ def runtime(need):
         pytest.skip("the mock runtime cannot share a process with a real one")
     headers = Path(find_spec("triton").origin).parent / "backends/amd/include"
     need((headers / "hip/hip_runtime_api.h").exists(), "the HIP headers that Triton carries")
-    source, name = build.HERE / "mock_hip.cc", "libamdhip64.so.6"
-
-    def make(path):
-        flags = "-shared", "-D__HIP_PLATFORM_AMD__", f"-I{headers}", f"-Wl,-soname,{name}"
-        build.compile_cxx(*flags, source, "-o", path)
-
-    return ctypes.CDLL(str(build.cached(name, [source], make)))
+    flags = "-D__HIP_PLATFORM_AMD__", f"-I{headers}"
+    return ctypes.CDLL(str(build.mock_driver("mock_hip.cc", "libamdhip64.so.6", flags)))
 
 
 @pytest.fixture

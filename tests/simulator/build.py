@@ -28,11 +28,11 @@ def compile_cxx(*arguments):
     subprocess.run(["c++", "-std=c++17", "-fPIC", *map(str, arguments)], check=True)
 
 
-def mock_driver(source="mock_cuda.cc", name="libcuda.so.1"):
+def mock_driver(source="mock_cuda.cc", name="libcuda.so.1", flags=()):
     def make(path):
-        compile_cxx("-shared", f"-Wl,-soname,{name}", HERE / source, "-o", path)
+        compile_cxx("-shared", f"-Wl,-soname,{name}", *flags, HERE / source, "-o", path)
 
-    return cached(name, [HERE / source], make)
+    return cached(name, [HERE / source, HERE / "mock_launch.h"], make)
 
 
 def emulator():

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <vector>
 
+#include "mock_launch.h"
+
 namespace {
 
 struct Attribute {
@@ -17,15 +19,6 @@ struct Config {
   void* stream;
   Attribute* attributes;
   unsigned attribute_count;
-};
-
-struct Launch {
-  const char* name;
-  const void* parameters;
-  size_t bytes;
-  void* stream;
-  unsigned grid[3], threads, shared_bytes, cluster, pdl;
-  int device;
 };
 
 constexpr int kInvalidValue = 1, kInvalidDevice = 101, kInvalidImage = 200, kInvalidContext = 201;

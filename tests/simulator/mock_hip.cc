@@ -7,17 +7,9 @@
 #include <cstring>
 #include <utility>
 
-namespace {
+#include "mock_launch.h"
 
-// As in mock_cuda.cc.
-struct Launch {
-  const char* name;
-  const void* parameters;
-  size_t bytes;
-  void* stream;
-  unsigned grid[3], threads, shared_bytes, cluster, pdl;
-  int device;
-};
+namespace {
 
 struct Gpu {
   int minor;
