@@ -18,6 +18,7 @@ from normfuse.kernels.iris import layout
 from normfuse.testing import local_ranks
 
 ALGORITHMS = {"few rows": 1 << 40, "many rows": 0}  # the push_limit that forces each
+EVEN_SPLIT = 2**31 - 1  # the max_sms that reaches the most kernels and grids
 CYCLES_PER_SECOND = 1.7e9  # roughly; nothing depends on a delay's exact length
 
 
@@ -64,7 +65,7 @@ def without_gc():
 
 class Ranks:
     def __init__(self, n, **settings):
-        self.comms = local_ranks(n, **settings)
+        self.comms = local_ranks(n, **{"max_sms": EVEN_SPLIT} | settings)
         self.n, self.device = n, self.comms[0].device
         self.on_gpu = self.device.type == "cuda"
         self.streams = [torch.cuda.Stream() if self.on_gpu else None for _ in range(n)]

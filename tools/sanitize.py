@@ -69,7 +69,12 @@ def collectives(n: int, transport: TransportName) -> None:
     streams = [torch.cuda.Stream() for _ in range(n)]
     for push_limit in (1 << 30, 0):
         comms = normfuse.testing.local_ranks(
-            n, max_tokens=n, hidden=4096, transport=transport, push_limit=push_limit
+            n,
+            max_tokens=n,
+            hidden=4096,
+            transport=transport,
+            push_limit=push_limit,
+            max_sms=2**31 - 1,
         )
         for width in (4096, 111) if transport == "native" else (4096,):
             by_rank = [calls(comm, width) for comm in comms]

@@ -144,6 +144,7 @@ class Ranks:
             timeout=options.timeout,
             transport=options.transport,
             push_limit=options.push_limit,
+            max_sms=2**31 - 1,  # an even split, which reaches the most kernels and grids
         )
         self.n, self.device = n, self.comms[0].device
         self.streams = [torch.cuda.Stream() for _ in range(n) if self.device.type == "cuda"]

@@ -13,6 +13,12 @@ from normfuse.runtime.request import Request
 from normfuse.spec import constants
 
 
+def _safe_share(sms: int, ranks: int) -> int:
+    """Blocks spread over the TPCs, which are pairs of SMs, and a cluster cannot start while each
+    holds one. So the ranks that wait for a late one keep to well under half of the SMs."""
+    return sms if ranks == 1 else 3 * sms // 8 // (ranks - 1)
+
+
 def local_ranks(
     n: int,
     *,
@@ -24,19 +30,22 @@ def local_ranks(
     device: torch.device | str | int | None = None,
     push_limit: int | None = None,
     persistent: bool = True,
+    max_sms: int | None = None,
 ) -> list[Communicator]:
     """`n` communicators that need no process group. Give each rank a stream of its own.
 
-    Each rank keeps to its share of the SMs, since all must run at once. Without `persistent`, small
-    blocks can spread over every SM and starve a rank whose last call had large ones. Set
-    CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts, so that the streams do not queue behind one
-    another. While one rank's call waits for another's, the host must not wait for the GPU; loading
-    a kernel for the first time, growing torch's memory pool and collecting an unclosed communicator
-    can all do that. A PDL kernel that fills the GPU can likewise keep a rank out, unless the call
-    before has `hold_dependents`.
+    Each rank keeps to a share of the SMs, since all must run at once. The default leaves room for a
+    late rank's other kernels. `max_sms`, up to an even split, or `persistent=False` gives that up
+    for speed.
+
+    Set CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts, so that the streams do not queue behind
+    one another. While one rank's call waits for another's, the host must not wait for the GPU;
+    loading a kernel for the first time, growing torch's memory pool and collecting an unclosed
+    communicator can all do that. A PDL kernel that fills the GPU can likewise keep a rank out,
+    unless the call before has `hold_dependents`.
     """
     expect_integer("n", n, 1, constants.MAX_RANKS)
-    config = connect.Config(max_tokens, hidden, dtype, transport, push_limit, None, persistent)
+    config = connect.Config(max_tokens, hidden, dtype, transport, push_limit, max_sms, persistent)
     connect.check_config(config, timeout)
     if transport == "torch":
         raise ValueError("the torch transport needs a process group, and local ranks have none")
@@ -47,7 +56,9 @@ def local_ranks(
         reasons = "; ".join(f"not {name}: {problem}" for name, problem in problems.items())
         raise RuntimeError(f"no transport can serve local ranks on {device}: {reasons}")
 
-    sms = max(1, devices.sm_count(device) // n)
+    total = devices.sm_count(device)
+    wanted = max_sms or (_safe_share(total, n) if persistent else total)
+    sms = max(1, min(wanted, total // n))
     ranks = [connect.make_settings(config, rank, n, device, timeout, sms) for rank in range(n)]
     slabs = heap.on_one_device(connect.WORKSPACE_BYTES[name](ranks[0]), device, n)
     communicators = [Communicator.__new__(Communicator) for _ in ranks]
