@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from gradients import assert_gradients, gradients_of
 from normfuse.compat import flashinfer, h4096
@@ -124,22 +125,108 @@ def test_flashinfer_block_scales(device, rows):
     assert scales[:, rows:].eq(-1).all()
 
 
-@pytest.mark.parametrize(("enable_pdl", "expected"), [(None, True), (True, True), (False, False)])
-def test_flashinfer_pdl(simulator, enable_pdl, expected):
-    simulator.executes = False
-    out, _, _, x, residual, weight = arguments = block_quant_arguments("cpu")
-    calls = {
-        "rmsnorm": (x, weight),
-        "gemma_rmsnorm": (x, weight),
+WRITERS = {name: getattr(flashinfer, name) for name in flashinfer.__all__}
+WRITERS["fused_parallel"] = rmsnorm_fused_parallel
+
+
+def writers_arguments(name, device):
+    """Those of a call that writes to the caller's tensors, the same ones every time."""
+    torch.manual_seed(0)
+    out, _, y, x, residual, weight = arguments = block_quant_arguments(device)
+    out.zero_()
+    scale = torch.tensor([0.01], device=device)
+    return {
+        "rmsnorm": (x, weight, 0.1, y),
+        "gemma_rmsnorm": (x, weight, 0.1, y),
         "fused_add_rmsnorm": (x, residual, weight),
         "gemma_fused_add_rmsnorm": (x, residual, weight),
-        "rmsnorm_quant": (out, x, weight, 1.0),
-        "fused_add_rmsnorm_quant": (out, x, residual, weight, 1.0),
+        "rmsnorm_quant": (out, x, weight, scale),
+        "fused_add_rmsnorm_quant": (out, x, residual, weight, scale),
         "fused_add_rmsnorm_fp8_block_quant": arguments,
-    }
-    for name in flashinfer.__all__:
-        getattr(flashinfer, name)(*calls[name], enable_pdl=enable_pdl)
-    assert [launch.pdl for launch in simulator.launches] == [expected] * len(calls)
+        "fused_parallel": (x, weight, y, residual, weight, residual),
+    }[name]
+
+
+@pytest.mark.parametrize(("enable_pdl", "expected"), [(None, True), (True, True), (False, False)])
+def test_pdl(simulator, enable_pdl, expected):
+    simulator.executes = False
+    for name, function in WRITERS.items():
+        function(*writers_arguments(name, "cpu"), enable_pdl=enable_pdl)
+    assert [launch.pdl for launch in simulator.launches] == [expected] * len(WRITERS)
+
+
+def check_parameters(name, function, device, is_chosen):
+    """The other tests hold the calls on plain tensors to the oracle."""
+    plain = writers_arguments(name, device)
+    given = [
+        torch.nn.Parameter(each) if torch.is_tensor(each) and is_chosen(each) else each
+        for each in writers_arguments(name, device)
+    ]
+    result = function(*given)
+    assert result is (None if WRITERS[name](*plain) is None else given[-1])
+    for found, expected in zip(given, plain, strict=True):
+        if torch.is_tensor(found):
+            assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_call_that_writes_takes_parameters_with_grad_mode_on(device, name):
+    check_parameters(name, WRITERS[name], device, lambda tensor: True)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_call_that_writes_compiles_with_parameters_as_weights(use_backend, name):
+    torch.compiler.reset()
+    compiled = torch.compile(WRITERS[name], fullgraph=True, backend="aot_eager")
+    check_parameters(name, compiled, use_backend("torch"), lambda tensor: tensor.dim() == 1)
+
+
+def test_flashinfer_runs_between_layers_and_spoils_no_saved_tensor_silently():
+    layer, weight = torch.nn.Linear(64, 64), torch.nn.Parameter(torch.randn(64))
+    x, residual = layer(torch.randn(3, 64)).exp(), torch.randn(3, 64)  # exp saves its result
+    before = x.detach().clone(), residual.clone()
+    flashinfer.fused_add_rmsnorm(x, residual, weight)
+    assert_norm(x, *before, weight, 1e-6, residual)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        layer(x).sum().backward()
+
+
+def test_flashinfer_keeps_gradients_where_it_allocates(device):
+    x, d_out = randn(2, 3, 256, device=device)
+    tensors = [t.clone().requires_grad_() for t in (x, x[0])]
+    d_x, d_weight = gradients_of([flashinfer.rmsnorm(*tensors)], tensors, [d_out])
+    assert_gradients((d_x, None, d_weight), tensors[0], None, tensors[1], 1e-6, d_out)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int32], ids=str)
+@pytest.mark.parametrize("shape", [(), (1,)], ids=str)
+def test_flashinfer_takes_a_scale_of_any_dtype_on_any_device(device, dtype, shape):
+    out, _, _, x, residual, weight = block_quant_arguments(device)
+    for place in {device, torch.device("cpu")}:
+        scale = torch.full(shape, 2, dtype=dtype, device=place)
+        flashinfer.rmsnorm_quant(out.zero_(), x, weight, scale)
+        assert_fp8(out, flashinfer.rmsnorm(x, weight), 2)
+        y = x.clone()
+        flashinfer.fused_add_rmsnorm(y, residual.clone(), weight)
+        flashinfer.fused_add_rmsnorm_quant(out, x, residual, weight, scale)
+        assert_fp8(out, y, 2)
+
+
+def test_flashinfer_moves_a_scale_to_the_inputs_device():
+    """The test above shows this only where there is a GPU."""
+    with FakeTensorMode():
+        out, _, _, x, _, weight = block_quant_arguments("meta")
+        flashinfer.rmsnorm_quant(out, x, weight, torch.ones(1))
+        with pytest.raises(ValueError, match="scale"):
+            flashinfer.rmsnorm_quant(out, x, weight, torch.ones(2))
+
+
+def test_flashinfer_backends():
+    x, weight = randn(3, 64), randn(64)
+    for backend in ("auto", "specialized", "cuda", "cute-dsl"):
+        assert_norm(flashinfer.rmsnorm(x, weight, backend=backend), x, None, weight)
+    with pytest.raises(ValueError, match="backend is 'triton', but must be one of"):
+        flashinfer.rmsnorm(x, weight, backend="triton")
 
 
 def test_flashinfer_bad_input():

@@ -1,5 +1,7 @@
 """The drop-in module for xma."""
 
+from enum import Enum
+
 import pytest
 import torch
 
@@ -9,6 +11,12 @@ from normfuse.compat.xma import KernelBackend
 from oracle import assert_norm, assert_same_bits, randn
 
 BF16_EPS = 2.0**-7
+# With the members of xma's own.
+Theirs = Enum(
+    "KernelBackend",
+    {name: name for name in ("cuda", "jax", "mps", "nki", "pallas", "rocm", "torch", "triton")},
+)
+TORCH_BACKENDS = KernelBackend.torch, Theirs.torch
 FORMS = pytest.mark.parametrize(
     ("has_residual", "has_weight", "eps", "multiplier"),
     [
@@ -72,11 +80,49 @@ def test_the_passes_apart(device, has_residual, has_weight, eps, multiplier, out
     assert found[1] is None or found[1].data_ptr() != found[0].data_ptr()
 
 
-@pytest.mark.parametrize("backend", [None, *KernelBackend])
+@pytest.mark.parametrize(
+    "backend", [None, *KernelBackend, *(Theirs[b.name] for b in KernelBackend)]
+)
 def test_only_the_torch_backend_launches_nothing(simulator, backend):
-    x, _, weight = tensors = inputs("cpu", has_residual=False)
-    check_forward(xma.rmsnorm(x, weight, kernel_backend=backend), None, tensors, None, None)
-    assert len(simulator.launches) == (backend is not KernelBackend.torch)
+    x, is_torch = torch.full((1, 256), 2**-7, dtype=torch.bfloat16), backend in TORCH_BACKENDS
+    y = xma.rmsnorm(x, None, None, kernel_backend=backend)
+    # eps=None is fp32's epsilon to xma's torch backend, and bf16's to its kernels.
+    assert y.unique().tolist() == [1.0 if is_torch else pytest.approx(129**-0.5, rel=2**-8)]
+    assert len(simulator.launches) == (not is_torch)
+
+
+@FORMS
+@pytest.mark.parametrize("backend", TORCH_BACKENDS)
+def test_the_torch_backend_rounds_as_xmas_does(backend, has_residual, has_weight, eps, multiplier):
+    x, residual, weight = inputs("cpu", has_residual, has_weight)
+    multiplier = multiplier and 0.3  # one whose product needs rounding
+    y, xr = xma.fused_residual_add_rmsnorm(
+        x, residual, weight, eps, multiplier, kernel_backend=backend
+    )
+    assert (xr is None) == (residual is None)
+    product = x * (multiplier or 1)
+    assert_norm(y, product, residual, weight, eps or 2**-23, xr, round_sum=True)
+
+
+def test_the_passes_apart_take_parameters(device):
+    plain, (dy, dxr, _) = inputs(device), inputs(device)
+
+    def both_passes(x, residual, weight):
+        y, xr, s = xma.fused_residual_add_rmsnorm_forward(
+            x, residual, weight, 0.1, None, True, Theirs.triton
+        )
+        assert not y.requires_grad
+        check_forward(y, xr, plain, 0.1, None)
+        return xma.fused_residual_add_rmsnorm_backward(xr, weight, s, dy, dxr, True, None, 0.1), xr
+
+    found, xr = both_passes(*map(torch.nn.Parameter, plain))
+    assert_gradients([each.detach() for each in found], *plain, 0.1, dy, dxr, xr)
+
+
+def test_xmas_own_enum_compiles():
+    x = randn(3, 64)
+    compiled = torch.compile(xma.rmsnorm, fullgraph=True, backend="aot_eager")
+    assert_norm(compiled(x, None, 0.1, kernel_backend=Theirs.cuda), x, None, None, 0.1)
 
 
 def test_the_torch_backend_is_differentiable():
@@ -104,7 +150,7 @@ def test_bad_input():
         xma.rmsnorm(x, weight[:1], kernel_backend=KernelBackend.torch)
     with pytest.raises(ValueError, match="dxr must be None when there is no residual"):
         xma.fused_residual_add_rmsnorm_backward(x, weight, None, x, residual, False, None, None)
-    with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
-        xma.fused_residual_add_rmsnorm_forward(
-            x.requires_grad_(), None, None, None, None, False, KernelBackend.cuda
-        )
+    with pytest.raises(TypeError, match="must be a KernelBackend or None, not Accelerator"):
+        xma.rmsnorm(x, weight, kernel_backend=Enum("Accelerator", ["cuda"]).cuda)
+    with pytest.raises(ValueError, match="kernel_backend is pallas, but must be one of"):
+        xma.rmsnorm(x, weight, kernel_backend=Theirs.pallas)

@@ -1,4 +1,9 @@
-"""xma's `fused_residual_add_rmsnorm` and `rmsnorm`. They round before the weight."""
+"""xma's `fused_residual_add_rmsnorm` and `rmsnorm`.
+
+xma's backends differ, and each is followed here. Its kernels round before the weight, and take
+`eps=None` for the epsilon of x's dtype. Its torch backend rounds the product and the sum instead,
+and takes fp32's epsilon, as `F.rms_norm` does.
+"""
 
 from enum import Enum
 from typing import Any
@@ -7,7 +12,8 @@ import torch
 from torch import Tensor
 
 from normfuse import add_rms_norm, rms_norm, rms_norm_backward
-from normfuse.runtime.expect import expect_absent, expect_rows, expect_tensor
+from normfuse.compat.gradients import detached
+from normfuse.runtime.expect import expect_absent, expect_number, expect_rows, expect_tensor
 from normfuse.testing import reference_norm
 
 __all__ = [
@@ -28,12 +34,19 @@ class KernelBackend(Enum):
     torch = "torch"
 
 
-def _is_reference(kernel_backend: KernelBackend | None) -> bool:
-    if kernel_backend is not None and not isinstance(kernel_backend, KernelBackend):
-        raise TypeError(
-            f"kernel_backend must be a KernelBackend or None, not {type(kernel_backend).__name__}"
-        )
-    return kernel_backend is KernelBackend.torch
+_BACKENDS = tuple(KernelBackend.__members__)
+
+
+def _is_reference(kernel_backend: Enum | None) -> bool:
+    """xma's own enum serves too, so this goes by names."""
+    if kernel_backend is None:
+        return False
+    kind = type(kernel_backend).__name__
+    if not isinstance(kernel_backend, Enum) or kind != "KernelBackend":
+        raise TypeError(f"kernel_backend must be a KernelBackend or None, not {kind}")
+    if kernel_backend.name not in _BACKENDS:
+        raise ValueError(f"kernel_backend is {kernel_backend.name}, but must be one of {_BACKENDS}")
+    return kernel_backend.name == "torch"
 
 
 def _eps(eps: float | None, x: Tensor) -> float:
@@ -47,19 +60,21 @@ def _forward(
     eps: float | None,
     multiplier: float | None,
     output_std: bool,
-    kernel_backend: KernelBackend | None,
+    kernel_backend: Enum | None,
     memory_efficient: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     expect_rows("x", x)
     s = x.new_empty(x.shape[:-1], dtype=torch.float32) if output_std else None
+    if _is_reference(kernel_backend):
+        eps = torch.finfo(torch.float32).eps if eps is None else eps
+        x = x if multiplier is None else x * expect_number("multiplier", multiplier)
+        return *reference_norm(x, residual, weight, eps, round_sum=True, rstd_out=s), s
     options: dict[str, Any] = {
         "eps": _eps(eps, x),
         "multiplier": 1.0 if multiplier is None else multiplier,
         "round_before_weight": True,
         "rstd_out": s,
     }
-    if _is_reference(kernel_backend):
-        return *reference_norm(x, residual, weight, **options), s
     if residual is None:
         return rms_norm(x, weight, memory_efficient=memory_efficient, **options), None, s
     y, xr = add_rms_norm(x, residual, weight, memory_efficient=memory_efficient, **options)
@@ -74,7 +89,7 @@ def fused_residual_add_rmsnorm(
     multiplier: float | None = None,
     memory_efficient: bool = False,
     *,
-    kernel_backend: KernelBackend | None = None,
+    kernel_backend: Enum | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The norm of `multiplier * x + residual`, and that sum if there is a residual."""
     arguments = x, residual, weight, eps, multiplier
@@ -87,7 +102,7 @@ def rmsnorm(
     eps: float | None = None,
     memory_efficient: bool = False,
     *,
-    kernel_backend: KernelBackend | None = None,
+    kernel_backend: Enum | None = None,
 ) -> Tensor:
     """The norm of x."""
     return fused_residual_add_rmsnorm(
@@ -102,15 +117,11 @@ def fused_residual_add_rmsnorm_forward(
     eps: float | None,
     multiplier: float | None,
     output_std: bool,
-    kernel_backend: KernelBackend | None,
+    kernel_backend: Enum | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """(y, the sum, each row's fp32 rsqrt), for an autograd.Function of the caller's own."""
-    needs_gradient = any(getattr(tensor, "requires_grad", False) for tensor in (x, r, W))
-    if needs_gradient and torch.is_grad_enabled() and not _is_reference(kernel_backend):
-        raise RuntimeError(
-            "bare forward passes don't support automatic differentiation, but one of the arguments "
-            "requires grad. Detach it, or use torch.no_grad()."
-        )
+    if not _is_reference(kernel_backend):
+        x, r, W = detached(x), detached(r), detached(W)
     return _forward(x, r, W, eps, multiplier, output_std, kernel_backend)
 
 
