@@ -24,5 +24,10 @@ def own_and_sum(group, *shape, dtype=torch.bfloat16):
     return terms[group.index(torch.distributed.get_rank())], rank_sum(terms)
 
 
+def assert_equal(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert torch.equal(actual, expected)
+
+
 def balanced(rows, ranks):
     return [rows // ranks + (rank < rows % ranks) for rank in range(ranks)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from compat.processes import balanced, everyones, own_and_sum, rank_device
+from compat.processes import assert_equal, balanced, everyones, own_and_sum, rank_device
 from normfuse.comm.endpoint import Endpoint
 from normfuse.compat import comm_ops
 from normfuse.compat.comm_ops import FusionOp, FusionParams, process_group_manager, workspaces
@@ -17,11 +17,6 @@ from oracle import assert_fp8, assert_norm, assert_same_bits, scales_of
 from ranks import spawn
 
 WIDTH, FIRST, SECOND = 448, 256, 128  # a gathered row is [first | second | rest]
-
-
-def assert_equal(actual, expected):
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    assert torch.equal(actual, expected)
 
 
 def check_plain(group, shape, dtype):
@@ -106,8 +101,6 @@ def check_bad_input(x, rank, group):
             call()
     with pytest.raises(KeyError, match="init_process_group"):
         comm_ops.all_reduce(x, (0, 1))
-    with pytest.raises(RuntimeError, match="don't support automatic differentiation"):
-        comm_ops.all_reduce(x.clone().requires_grad_(), group, op=dist.ReduceOp.MAX)
 
 
 def test_plain_functions():
@@ -322,6 +315,10 @@ def test_a_given_backend_gets_the_call():
         "all_reduce": (x, group),
         "all_gather": (x, group),
         "all_gather_into_tensor": (x, x, group),
+        "all_gather_single": (x, x, group),
+        "prepare_all_reduce_lane": (group, 8),
+        "can_acquire_all_reduce_outputs": ([(2,)], x, group),
+        "acquire_all_reduce_outputs": ([(2,)], x, group),
         "reduce_scatter": (x, group),
         "all_to_all_single": (x, x, group),
         "token_all_gather": (x, group, [1, 2]),
@@ -333,3 +330,18 @@ def test_a_given_backend_gets_the_call():
     for name in ("all_reduce", "reduce_scatter", "all_gather"):
         result = getattr(comm_ops, f"fused_{name}")(x, 0, group, backend=backend)
         assert result is getattr(backend, name).return_value
+
+
+def test_a_backend_written_for_release_0_1_still_serves():
+    seen = []
+
+    class Backend(comm_ops.CommBackend):
+        def all_gather_into_tensor(self, output, input, group):
+            seen.append("gather")
+
+        def all_to_all_single(self, output, input, group):
+            seen.append("all-to-all")
+
+    comm_ops.all_gather_single(None, None, (0,), Backend())
+    comm_ops.all_to_all_single(None, None, (0,), Backend())
+    assert seen == ["gather", "all-to-all"]

@@ -36,6 +36,31 @@ def check_all_reduce(pg, group, rank):
         iris.IrisAllReduce(pg, rank + 1, 8)
 
 
+def check_later_keywords_and_parameters(pg, group, rank):
+    """The keywords are those of tokenspeed-kernel 0.1.4."""
+    state = iris.create_iris_state(
+        group=pg, rank_in_group=rank, staged_max_numel=1024, producer_direct_max_numel=64,
+        attnres_max_numel=0, attnres_max_rows=0, enable_lamport=False, moe_tail_max_rows=0,
+        dtype=torch.bfloat16, heap_size=None, device=None,
+    )  # fmt: skip
+    assert state.staged_max_numel == state.max_numel == 1024
+    x, total = own_and_sum(group, 6, 128)
+    x = torch.nn.Parameter(x)
+    assert_same_bits(state.all_reduce(x), total)
+    for sizes in [{}, {"max_numel": 8, "staged_max_numel": 8}]:
+        with pytest.raises(TypeError, match="exactly one of max_numel and staged_max_numel"):
+            iris.create_iris_state(pg, rank, **sizes)
+
+    state = iris.create_iris_rsag_state(pg, rank, 6, 128)
+    assert_same_bits(state.all_gather(state.reduce_scatter(x, 6).requires_grad_(), 6), total)
+
+    state = iris.create_iris_ar_rmsnorm_state(pg, rank, 6, 128)
+    residual, other, *outputs = (t.requires_grad_() for t in everyones((6, 7, 8, 9), 6, 128))
+    y, residual_out = state.fused(x, residual, other[0], 0.5, *outputs)
+    assert y is outputs[0] and residual_out is outputs[1]
+    assert_norm(y, total, residual, other[0], 0.5, residual_out)
+
+
 def check_rsag(pg, group, rank):
     state, ranks = iris.create_iris_rsag_state(pg, rank, 8, 200), len(group)
     assert (state.max_tokens, state.hidden_size, state.world_size) == (8, 200, ranks)
@@ -76,6 +101,7 @@ def every_state(rank, n):
     for pg, group in [(dist.group.WORLD, (0, 1, 2)), (pair, (0, 2))]:
         if rank in group:
             check_all_reduce(pg, group, group.index(rank))
+            check_later_keywords_and_parameters(pg, group, group.index(rank))
             check_rsag(pg, group, group.index(rank))
             check_fused(pg, group, group.index(rank), persistent=False)
             check_fused(pg, group, group.index(rank), persistent=True)

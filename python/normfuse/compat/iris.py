@@ -1,7 +1,7 @@
 """TokenSpeed's Iris collectives, each over a Communicator of its own.
 
 A communicator sizes and tunes itself, so `heap_size` and `config` are only kept as attributes.
-Every result is a new tensor, which serves `safe=False` too.
+Every result is a new tensor, which serves `safe=False` too. Autograd sees no call.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from torch import Tensor
 
 from normfuse import Communicator
 from normfuse.comm.call import balanced_split
+from normfuse.compat.gradients import detached
+from normfuse.compat.liveness import is_alive, when_destroyed
 from normfuse.compat.reshaping import ROW_WIDTH, from_rows, to_rows
 from normfuse.runtime.expect import expect_integer, expect_tensor
 
@@ -47,22 +49,40 @@ class _State:
 
 
 class IrisAllReduce(_State):
-    """Sums tensors of any shape, of up to `max_numel` elements."""
+    """Sums tensors of any shape, of up to `max_numel` elements.
+
+    tokenspeed-kernel 0.1.4 calls that limit `staged_max_numel`. Its other keywords size paths
+    that normfuse lacks, and have no effect.
+    """
 
     def __init__(
         self,
         group: dist.ProcessGroup,
         rank_in_group: int,
-        max_numel: int,
+        max_numel: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         heap_size: int | None = None,
         device: Device = None,
         config: object = None,
+        *,
+        staged_max_numel: int | None = None,
+        producer_direct_max_numel: int = 0,
+        attnres_max_numel: int = 0,
+        attnres_max_rows: int = 0,
+        enable_lamport: bool = False,
+        moe_tail_max_rows: int = 0,
     ) -> None:
-        expect_integer("max_numel", max_numel, 1, ROW_WIDTH << 30)
-        limits = {"max_tokens": -(-max_numel // ROW_WIDTH), "hidden": min(max_numel, ROW_WIDTH)}
+        if max_numel is not None and staged_max_numel is None:
+            expect_integer("max_numel", max_numel, 1, ROW_WIDTH << 30)
+        elif max_numel is None and staged_max_numel is not None:
+            expect_integer("staged_max_numel", staged_max_numel, 0, ROW_WIDTH << 30)
+            max_numel = staged_max_numel
+        else:
+            raise TypeError("exactly one of max_numel and staged_max_numel must be given")
+        size = max(max_numel, 1)
+        limits = {"max_tokens": -(-size // ROW_WIDTH), "hidden": min(size, ROW_WIDTH)}
         super().__init__(group, rank_in_group, heap_size, dtype=dtype, device=device, **limits)
-        self.max_numel, self.config = max_numel, config
+        self.max_numel, self.staged_max_numel, self.config = max_numel, max_numel, config
 
     def all_reduce(
         self, tensor: Tensor, op: object = None, safe: bool = True, async_op: bool = False
@@ -78,7 +98,7 @@ class IrisAllReduce(_State):
         width = tensor.shape[-1] if size and tensor.dim() else 1
         if width > comm.hidden or size > width * comm.max_tokens:
             width = min(size, comm.hidden)
-        return from_rows(comm.all_reduce(to_rows(tensor, width)), tensor.shape)
+        return from_rows(comm.all_reduce(to_rows(detached(tensor), width)), tensor.shape)
 
 
 class IrisRSAG(_State):
@@ -127,7 +147,7 @@ class IrisRSAG(_State):
         safe: bool = True,
     ) -> Tensor:
         counts = self._counts(tp_num_tokens, token_list_in_group)
-        return self.communicator.reduce_scatter(hidden_states, counts=counts)
+        return self.communicator.reduce_scatter(detached(hidden_states), counts=counts)
 
     def all_gather(
         self,
@@ -137,7 +157,7 @@ class IrisRSAG(_State):
         safe: bool = True,
     ) -> Tensor:
         counts = self._counts(tp_num_tokens, token_list_in_group)
-        return self.communicator.all_gather(hidden_states, counts=counts)
+        return self.communicator.all_gather(detached(hidden_states), counts=counts)
 
 
 class IrisAllReduceResidualRMSNorm(_State):
@@ -170,13 +190,52 @@ class IrisAllReduceResidualRMSNorm(_State):
         residual_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """(norm_out, residual_out)"""
-        return self.communicator.all_reduce_rms_norm(
-            input_tensor, residual, weight, eps, out=norm_out, residual_out=residual_out
-        )
+        y, total = self.communicator.all_reduce_rms_norm(
+            detached(input_tensor), detached(residual), detached(weight), eps,
+            out=detached(norm_out), residual_out=detached(residual_out),
+        )  # fmt: skip
+        return y if norm_out is None else norm_out, total if residual_out is None else residual_out
+
+
+class _LiveStates(dict[Any, Any]):
+    """A state whose group was destroyed counts as missing, so that its caller makes another."""
+
+    def _forget(self, pg: dist.ProcessGroup) -> None:
+        for key, state in list(self.items()):
+            if isinstance(state, _State) and state.group is pg:
+                del self[key]
+
+    def _drop_if_stale(self, key: Any) -> None:
+        state = super().get(key)
+        if isinstance(state, _State) and not is_alive(state.group):
+            del self[key]
+
+    def __contains__(self, key: Any) -> bool:
+        self._drop_if_stale(key)
+        return super().__contains__(key)
+
+    def __getitem__(self, key: Any) -> Any:
+        self._drop_if_stale(key)
+        return super().__getitem__(key)
+
+    def __setitem__(self, key: Any, state: Any) -> None:
+        super().__setitem__(key, state)
+        if isinstance(state, _State):
+            pg = state.group
+            when_destroyed(pg, lambda: self._forget(pg))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        self._drop_if_stale(key)
+        return super().get(key, default)
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
 
 
 # For callers to keep their states in, under keys of their own.
-IRIS_AR_RMSNORM_STATES: dict[Any, IrisAllReduceResidualRMSNorm] = {}
+IRIS_AR_RMSNORM_STATES: dict[Any, IrisAllReduceResidualRMSNorm] = _LiveStates()
 
 create_iris_rsag_state = IrisRSAG
 create_iris_ar_rmsnorm_state = IrisAllReduceResidualRMSNorm
@@ -185,12 +244,13 @@ create_iris_ar_rmsnorm_state = IrisAllReduceResidualRMSNorm
 def create_iris_state(
     group: dist.ProcessGroup,
     rank_in_group: int,
-    max_numel: int,
+    max_numel: int | None = None,
     dtype: torch.dtype = torch.bfloat16,
     heap_size: int | None = None,
     device: Device = None,
+    **keywords: Any,
 ) -> IrisAllReduce:
-    return IrisAllReduce(group, rank_in_group, max_numel, dtype, heap_size, device)
+    return IrisAllReduce(group, rank_in_group, max_numel, dtype, heap_size, device, **keywords)
 
 
 def iris_all_reduce(

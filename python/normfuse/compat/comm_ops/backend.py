@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
+from operator import index
+from typing import Any, overload
 
 import torch
 import torch.distributed as dist
@@ -10,32 +11,59 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 from torch.nn.functional import pad
 
-from normfuse.compat.comm_ops.groups import Group, process_group_manager
-from normfuse.compat.comm_ops.workspaces import LEAST_WIDTH, communicator
+from normfuse.compat.comm_ops import distributed
+from normfuse.compat.comm_ops.groups import Group
+from normfuse.compat.comm_ops.workspaces import LEAST_WIDTH, communicator, existing, reserve
+from normfuse.compat.gradients import detached
 from normfuse.compat.reshaping import ROW_WIDTH, from_rows, to_rows
-from normfuse.runtime.expect import FLOATS, expect_device, expect_dtype, expect_tensor
-from normfuse.torch_ops import library
+from normfuse.runtime.expect import (
+    FLOATS,
+    expect_device,
+    expect_dtype,
+    expect_integer,
+    expect_tensor,
+)
+
+# TokenSpeed's models join tensors for one all-reduce up to this size, and its lanes hold as much.
+COMM_ONESHOT_MAX_BYTES = 2 << 20
+HALVES = torch.bfloat16, torch.float16
+LARGEST_SIZE = 1 << 30
+
+Shapes = Sequence[Sequence[int]]
+
+
+def _row_width(size: int, width: int) -> int:
+    """A tensor's own width where it is a handy one, since such rows need no padding."""
+    if not LEAST_WIDTH <= width <= 2 * ROW_WIDTH or size % width:
+        return max(1, min(size, ROW_WIDTH))
+    return width
 
 
 def _rows(tensor: Tensor, chunks: int = 1) -> Tensor:
-    """The tensor's own rows where they are of a handy width, since those need no padding."""
-    size, width = tensor.numel() // chunks, tensor.shape[-1] if tensor.dim() else 1
-    if not LEAST_WIDTH <= width <= 2 * ROW_WIDTH or size % width:
-        width = max(1, min(size, ROW_WIDTH))
-    return to_rows(tensor, width, chunks)
+    width = _row_width(tensor.numel() // chunks, tensor.shape[-1] if tensor.dim() else 1)
+    return to_rows(detached(tensor), width, chunks)
+
+
+def _sum(tensor: Tensor, group: Group) -> Tensor:
+    rows = _rows(tensor)
+    comm = existing(group, rows, *rows.shape)
+    # A workspace that was prepared for a number of elements serves any shape.
+    if comm is None and existing(group, rows, -(-rows.numel() // ROW_WIDTH), ROW_WIDTH):
+        rows = to_rows(rows, ROW_WIDTH)
+    comm = comm or communicator(group, rows, len(rows))
+    return from_rows(comm.all_reduce(rows), tensor.shape)
 
 
 def _token_rows(tensor: Tensor) -> Tensor:
     if expect_tensor("tensor", tensor).dim() == 0:
         raise ValueError("tensor has no dimensions, but must have one of tokens")
-    return tensor.reshape(len(tensor), prod(tensor.shape[1:]))
+    return detached(tensor).reshape(len(tensor), prod(tensor.shape[1:]))
 
 
 def _moved(rows: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
     """move(rows). A communicator copies bits exactly, so other dtypes travel as bf16."""
     if rows.dtype in FLOATS:
         return move(rows)
-    library.refuse_gradients("collectives", rows)
     size = rows.shape[1] * rows.element_size()
     sent = rows.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     received = move(pad(sent, (0, size % 2)).view(torch.bfloat16)).view(torch.uint8)
@@ -50,12 +78,33 @@ def _expect_equal_chunks(name: str, tensor: Tensor, ranks: int) -> None:
         )
 
 
+def split_sizes(name: str, sizes: Sequence[int], ranks: int, rows: int | None) -> list[int]:
+    """The sizes, checked to give each rank a count, and to add up to `rows` if that is known."""
+    sizes = [index(size) for size in sizes]
+    if len(sizes) != ranks or min(sizes) < 0 or rows not in (None, sum(sizes)):
+        what = "rows" if rows is None else f"{rows} rows"
+        raise ValueError(f"{name} is {sizes}, but must split {what} among {ranks} ranks")
+    return sizes
+
+
+def _chunk_rows(name: str, tensor: Tensor, sizes: Sequence[int] | None, ranks: int) -> list[int]:
+    if sizes is None or tensor.dim() == 0:
+        _expect_equal_chunks(name, tensor, ranks)
+        return [len(tensor) // ranks] * ranks
+    return split_sizes(f"{name}_split_sizes", sizes, ranks, len(tensor))
+
+
+def _output_for(input: Tensor, output: Tensor) -> Tensor:
+    expect_device("output", expect_tensor("output", output), input.device)
+    expect_dtype("output", output.dtype, [input.dtype])
+    return detached(output)
+
+
 def _exchange(output: Tensor, input: Tensor, group: Group, gathers: bool) -> None:
     """A gather or an all-to-all: either way, `output` gets one chunk from each rank."""
     ranks = len(group)
     size = input.numel() * (ranks if gathers else 1)
-    expect_device("output", expect_tensor("output", output), input.device)
-    expect_dtype("output", output.dtype, [input.dtype])
+    output = _output_for(input, output)
     if output.numel() != size:
         raise ValueError(f"output has {output.numel()} elements, but must have {size}")
     rows = _rows(input, 1 if gathers else ranks)
@@ -77,16 +126,66 @@ def _exchange(output: Tensor, input: Tensor, group: Group, gathers: bool) -> Non
 class CommBackend:
     """Runs the plain collectives on normfuse. A subclass may replace any of them."""
 
-    def all_reduce(self, tensor: Tensor, group: Group, op: Any = ReduceOp.SUM) -> Tensor:
-        is_float = expect_tensor("tensor", tensor).dtype in FLOATS
-        if is_float and (op is None or op == ReduceOp.SUM):
-            rows = _rows(tensor)
-            return from_rows(communicator(group, rows, len(rows)).all_reduce(rows), tensor.shape)
-        library.refuse_gradients("collectives", tensor)
-        result = tensor.clone(memory_format=torch.contiguous_format)
-        pg = process_group_manager.for_device(group, tensor.device)
-        dist.all_reduce(result, ReduceOp.SUM if op is None else op, pg)
-        return result
+    @overload
+    def all_reduce(self, tensor: Tensor, group: Group, op: Any = ...) -> Tensor: ...
+    @overload
+    def all_reduce(
+        self, tensor: Sequence[Tensor], group: Group, op: Any = ...
+    ) -> tuple[Tensor, ...]: ...
+    def all_reduce(self, tensor: Any, group: Group, op: Any = ReduceOp.SUM) -> Any:
+        if isinstance(tensor, (tuple, list)):
+            if not tensor:
+                raise ValueError("tensor is an empty sequence, but must hold at least one tensor")
+            checked = [expect_tensor(f"tensor[{i}]", each) for i, each in enumerate(tensor)]
+            return tuple(self.all_reduce(each, group, op) for each in checked)
+        op = ReduceOp.SUM if op is None else op
+        if expect_tensor("tensor", tensor).dtype in FLOATS and op == ReduceOp.SUM:
+            return _sum(tensor, group)
+        return distributed.all_reduce(detached(tensor), group, op)
+
+    def prepare_all_reduce_lane(self, group: Group, hidden_dim: int) -> bool:
+        expect_integer("hidden_dim", hidden_dim, 1, LARGEST_SIZE)
+        size = max(1, COMM_ONESHOT_MAX_BYTES // 2 // hidden_dim) * hidden_dim
+        width = _row_width(size, hidden_dim)
+        for dtype in HALVES:
+            reserve(group, -(-size // width), width, dtype)
+        return True
+
+    def prepare_all_reduce_buffers(
+        self,
+        group: Group,
+        *,
+        staged_max_numel: int,
+        producer_direct_max_numel: int,
+        attnres_max_numel: int,
+        attnres_max_rows: int,
+        enable_lamport: bool,
+        moe_tail_max_rows: int,
+        dtype: torch.dtype,
+    ) -> bool:
+        sizes = {
+            "staged_max_numel": staged_max_numel,
+            "producer_direct_max_numel": producer_direct_max_numel,
+            "attnres_max_numel": attnres_max_numel,
+        }
+        for name, size in sizes.items():
+            expect_integer(name, size, 0, LARGEST_SIZE * ROW_WIDTH)
+        if dtype not in FLOATS or not any(sizes.values()):
+            return False
+        reserve(group, -(-max(sizes.values()) // ROW_WIDTH), ROW_WIDTH, dtype)
+        return True
+
+    def can_acquire_all_reduce_outputs(
+        self, shapes: Shapes, like: Tensor, group: Group, op: Any = None
+    ) -> bool:
+        return False
+
+    def acquire_all_reduce_outputs(
+        self, shapes: Shapes, like: Tensor, group: Group, op: Any = None
+    ) -> tuple[Tensor, ...]:
+        if not shapes:
+            raise ValueError("shapes is empty, but must hold at least one shape")
+        return tuple(expect_tensor("like", like).new_empty(shape) for shape in shapes)
 
     def all_gather(self, tensor: Tensor, group: Group, dim: int = 0) -> Tensor:
         shape = list(expect_tensor("tensor", tensor).shape)
@@ -100,6 +199,9 @@ class CommBackend:
     def all_gather_into_tensor(self, output: Tensor, input: Tensor, group: Group) -> None:
         _exchange(output, expect_tensor("input", input), group, gathers=True)
 
+    def all_gather_single(self, output: Tensor, input: Tensor, group: Group) -> None:
+        self.all_gather_into_tensor(output, input, group)
+
     def reduce_scatter(self, tensor: Tensor, group: Group) -> Tensor:
         ranks = len(group)
         _expect_equal_chunks("tensor", tensor, ranks)
@@ -109,9 +211,23 @@ class CommBackend:
         own = communicator(group, rows, len(rows)).reduce_scatter(rows)
         return from_rows(own, (len(tensor) // ranks, *tensor.shape[1:]))
 
-    def all_to_all_single(self, output: Tensor, input: Tensor, group: Group) -> None:
-        _expect_equal_chunks("input", input, len(group))
-        _exchange(output, input, group, gathers=False)
+    def all_to_all_single(
+        self,
+        output: Tensor,
+        input: Tensor,
+        group: Group,
+        output_split_sizes: Sequence[int] | None = None,
+        input_split_sizes: Sequence[int] | None = None,
+    ) -> None:
+        if output_split_sizes is None and input_split_sizes is None:
+            _expect_equal_chunks("input", input, len(group))
+            _exchange(output, input, group, gathers=False)
+            return
+        # A rank knows only its own sizes. Even if those are equal, another rank's may not be.
+        output = _output_for(expect_tensor("input", input), output)
+        received = _chunk_rows("output", output, output_split_sizes, len(group))
+        sent = _chunk_rows("input", input, input_split_sizes, len(group))
+        distributed.all_to_all(output, detached(input), group, received, sent)
 
     def token_all_gather(
         self, tensor: Tensor, group: Group, scattered_num_tokens: Sequence[int]
@@ -136,6 +252,14 @@ class CommBackend:
             return torch.split(self.all_reduce(tensor, group), counts)[group.index(dist.get_rank())]
         own = communicator(group, rows, len(rows)).reduce_scatter(rows, counts=counts)
         return own.view(len(own), *tensor.shape[1:])
+
+    def send(self, tensor: Tensor, dst: int, group: Group) -> None:
+        distributed.send(detached(expect_tensor("tensor", tensor)), dst, group)
+
+    def recv(
+        self, size: Sequence[int], dtype: torch.dtype, device: torch.device, src: int, group: Group
+    ) -> Tensor:
+        return distributed.recv(size, dtype, torch.device(device), src, group)
 
 
 _GLOBAL_BACKEND = CommBackend()

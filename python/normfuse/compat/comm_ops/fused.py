@@ -14,6 +14,7 @@ from normfuse.compat.comm_ops import plain
 from normfuse.compat.comm_ops.backend import CommBackend
 from normfuse.compat.comm_ops.groups import Group
 from normfuse.compat.comm_ops.workspaces import communicator
+from normfuse.compat.gradients import detached
 from normfuse.runtime.expect import expect_rows, expect_tensor
 
 
@@ -60,7 +61,7 @@ def _needed(p: FusionParams, field: str) -> Tensor:
     value = getattr(p, field)
     if value is None:
         raise ValueError(f"{field} is None, but {FusionOp(p.fusion_op).name} needs it")
-    return expect_tensor(field, value)
+    return detached(expect_tensor(field, value))
 
 
 def _launch_options(p: FusionParams) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def fused_all_reduce(
     residual, weight = _needed(p, "residual"), _needed(p, "norm_weight")
     rows = prod(tensor.shape[:-1])
     result, residual_out = communicator(group, tensor, rows, p.max_token_num).all_reduce_rms_norm(
-        tensor,
+        detached(tensor),
         residual,
         weight,
         p.eps,
@@ -119,13 +120,13 @@ def fused_reduce_scatter(
     residual, weight = _needed(p, "residual"), _needed(p, "norm_weight")
     comm = communicator(group, tensor, len(tensor), p.max_token_num)
     result, residual_out = comm.reduce_scatter_rms_norm(
-        tensor,
+        detached(tensor),
         residual,
         weight,
         p.eps,
         quant=Fp8() if p.block_quant_fp8 else None,
         round_sum=True,
-        add_in=p.add_in,
+        add_in=detached(p.add_in),
         **_launch_options(p),
     )
     first, scales, _ = _parts(result)
@@ -153,7 +154,7 @@ def fused_all_gather(
     gathered = tensor.new_empty((rows, tensor.shape[-1]))
     y2 = gathered[:, weight1.numel() : weight1.numel() + weight2.numel()]
     _, result, _ = communicator(group, tensor, rows, p.max_token_num).all_gather_dual_rms_norm(
-        tensor,
+        detached(tensor),
         weight1,
         weight2,
         p.eps,
