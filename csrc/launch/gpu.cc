@@ -77,6 +77,17 @@ void Gpu::expect_images() const {
         "; add it to NORMFUSE_ARCHS, which takes sm_80 and later, gfx942 and gfx950, and rebuild");
 }
 
+std::string Gpu::driver_problem() const {
+  if (!images_) return "";
+  const NativeKernel& any = kNativeKernels[0];
+  const int needed = images_[native_image(any, Dtype::kBf16)].cuda_major;
+  if (needed <= facts.driver_major) return "";
+  return text("the native kernels were built with CUDA ", needed,
+              ", but the driver runs only CUDA ", facts.driver_major,
+              "; update the driver, or rebuild normfuse with NORMFUSE_NVCC set ", "to an nvcc ",
+              facts.driver_major);
+}
+
 const Kernel& Gpu::kernel(const Variant& variant) {
   const int index = static_cast<int>(&variant - kVariants);
   Slot& slot = variants_[index];
@@ -109,17 +120,21 @@ const Kernel& Gpu::load(Slot& slot, int index, const std::string& name) {
   return slot.kernel;
 }
 
+void* Gpu::stream() const { return TVMFFIEnvGetStream(device.device_type, device.device_id); }
+
+int Gpu::max_cluster(const Kernel& kernel) const {
+  return driver_.max_cluster(device.device_id, stream(), kernel);
+}
+
 void Gpu::zero(void* address, size_t bytes) const {
-  driver_.zero(device.device_id, TVMFFIEnvGetStream(device.device_type, device.device_id), address,
-               bytes);
+  driver_.zero(device.device_id, stream(), address, bytes);
 }
 
 void Gpu::launch(const Kernel& kernel, Launch launch, const void* parameters, size_t bytes,
                  const Note& note) const {
   launch.pdl &= target.pdl;
   if (logs_choices_) log_choice(kernel, launch, note);
-  void* stream = TVMFFIEnvGetStream(device.device_type, device.device_id);
-  driver_.launch(device.device_id, stream, kernel, launch, parameters, bytes);
+  driver_.launch(device.device_id, stream(), kernel, launch, parameters, bytes);
 }
 
 NORMFUSE_EXPORT(abi_version, 0, 0) { set_result(result, kAbiVersion); }
@@ -127,6 +142,9 @@ NORMFUSE_EXPORT(version, 0, 0) { set_result(result, kVersion); }
 NORMFUSE_EXPORT(source_digest, 0, 0) { set_result(result, kSourceDigest); }
 NORMFUSE_EXPORT(has_kernels, 1, 1) {
   set_result(result, Gpu::of(arguments.device({"device"})).has_images());
+}
+NORMFUSE_EXPORT(driver_problem, 1, 1) {
+  set_result(result, Gpu::of(arguments.device({"device"})).driver_problem());
 }
 
 }  // namespace normfuse

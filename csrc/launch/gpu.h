@@ -23,11 +23,14 @@ class Gpu {
   bool has_images() const { return images_ != nullptr; }
   bool has(const NativeKernel& native, Dtype dtype) const;
   void expect_images() const;
+  // Empty, unless the driver is too old for this build's native kernels.
+  std::string driver_problem() const;
 
   const Kernel& kernel(const Variant& variant);
   const Kernel& kernel(const NativeKernel& native, Dtype dtype);
 
   // These use the stream that the caller has given TVM-FFI for this device.
+  int max_cluster(const Kernel& kernel) const;
   void zero(void* address, size_t bytes) const;
   void launch(const Kernel& kernel, Launch launch, const void* parameters, size_t bytes,
               const Note& note) const;
@@ -56,6 +59,7 @@ class Gpu {
   };
 
   explicit Gpu(DLDevice device);
+  void* stream() const;
   const Kernel& load(Slot& slot, int image, const std::string& name);
 
   Driver& driver_;

@@ -37,7 +37,7 @@ int rows_per_cta(const NativeKernel& kernel) {
 }
 
 // Fills in the launch and returns null, or else says why the kernel cannot take the work.
-const char* plan(const Gpu& gpu, const Work& work, const Choice& choice, Launch& launch) {
+const char* plan(Gpu& gpu, const Work& work, const Choice& choice, Launch& launch) {
   const NativeKernel& kernel = *choice.kernel;
   if (!gpu.has(kernel, work.dtype)) return "there is no image of it for this GPU and dtype";
   if (!work.is_served_by(kernel)) return "it is compiled for other operands or options";
@@ -56,6 +56,8 @@ const char* plan(const Gpu& gpu, const Work& work, const Choice& choice, Launch&
   if (work.width > columns || !kernel.holds(work.width, cluster * warps, lanes))
     return "the row is too wide";
   if (kernel.exact && work.width != columns) return "its threads must fill the row exactly";
+  if (cluster > 1 && cluster > gpu.max_cluster(gpu.kernel(kernel, work.dtype)))
+    return "this stream's share of the GPU cannot hold such a cluster";
 
   const unsigned ctas = divide_up(work.heads, rows_per_cta(kernel)) * cluster;
   launch = {{ctas, static_cast<unsigned>(work.outers), static_cast<unsigned>(work.count)},
@@ -77,7 +79,7 @@ bool matches(const Rule& rule, const Work& work, int sms) {
   return rows <= rule.most_rows && exceeds(rule.above) && !exceeds(rule.most);
 }
 
-const Choice* choose(const Gpu& gpu, const Work& work, Launch& launch) {
+const Choice* choose(Gpu& gpu, const Work& work, Launch& launch) {
   const NativeKernel* first = std::find_if(std::begin(kNativeKernels), std::end(kNativeKernels),
                                            [&](const auto& k) { return work.is_served_by(k); });
   if (!work.fits || first == std::end(kNativeKernels) || !gpu.has(*first, work.dtype))

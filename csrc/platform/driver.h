@@ -34,6 +34,8 @@ class Driver {
   virtual GpuFacts describe(int device) = 0;
   virtual void* load_module(int device, const void* image) = 0;
   virtual void* find_kernel(int device, void* module, const char* name, unsigned shared_bytes) = 0;
+  // The most CTAs in a cluster on this stream. A green context may allow fewer than its GPU.
+  virtual int max_cluster(int /*device*/, void* /*stream*/, const Kernel&) { return 1; }
   virtual void launch(int device, void* stream, const Kernel& kernel, const Launch& launch,
                       const void* parameters, size_t bytes) = 0;
   virtual void zero(int device, void* stream, void* address, size_t bytes) = 0;

@@ -3,6 +3,7 @@
 
 #include "platform/driver.h"
 #include "platform/library.h"
+#include "spec/jobs.h"
 
 namespace normfuse {
 namespace {
@@ -45,6 +46,31 @@ class Cuda final : public Driver {
                     shared_bytes, kernel, device);
     }
     return kernel;
+  }
+
+  // Asked beforehand, since a graph takes any cluster and fails only once it is instantiated.
+  int max_cluster(int device, void* stream, const Kernel& kernel) override {
+    const Current current(*this, device);
+    CUcontext context = nullptr;
+    unsigned long long id = 0;
+    check(context_of_(static_cast<CUstream>(stream), &context), "cuStreamGetCtx");
+    check(id_of_(context, &id), "cuCtxGetId");
+    // The query takes five times as long as those two. Our CTAs all fit an SM, so any kernel does.
+    thread_local struct {
+      unsigned long long id;
+      int size;
+    } last;
+    if (last.size && last.id == id) return last.size;
+    CUlaunchConfig config = {};
+    config.gridDimX = kMaxCluster;
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1;
+    config.blockDimX = kMaxThreads;
+    config.hStream = static_cast<CUstream>(stream);
+    int size = 0;
+    NORMFUSE_CALL(cuOccupancyMaxPotentialClusterSize, &size,
+                  static_cast<CUfunction>(kernel.function), &config);
+    last = {id, size ? size : 1};
+    return last.size;
   }
 
   void launch(int device, void* stream, const Kernel& kernel, const Launch& launch,
@@ -120,6 +146,8 @@ class Cuda final : public Driver {
   const decltype(&cuCtxGetDevice) current_device_ = NORMFUSE_FIND(cuCtxGetDevice);
   const decltype(&cuCtxPushCurrent) push_ = NORMFUSE_FIND(cuCtxPushCurrent);
   const decltype(&cuCtxPopCurrent) pop_ = NORMFUSE_FIND(cuCtxPopCurrent);
+  const decltype(&cuStreamGetCtx) context_of_ = NORMFUSE_FIND(cuStreamGetCtx);
+  const decltype(&cuCtxGetId) id_of_ = NORMFUSE_FIND(cuCtxGetId);
   const decltype(&cuLaunchKernelEx) launch_ = NORMFUSE_FIND(cuLaunchKernelEx);
 };
 

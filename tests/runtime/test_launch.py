@@ -140,13 +140,19 @@ def test_fp8_is_refused_on_a_gpu_without_it(simulator, monkeypatch):
     assert "FP8 needs" in normfuse.supports(128, quant=normfuse.Fp8()).reason
 
 
-def test_a_driver_too_old_for_the_cuda_kernels_gets_the_triton_ones(simulator):
+def test_a_driver_too_old_for_the_cuda_kernels_gets_the_triton_ones_and_one_warning(simulator):
     script = """
-import torch
-from normfuse.runtime.request import Request, to_ffi
-from simulator.gpu import on_gpu, simulated_gpu
-gpu, x = simulated_gpu(), on_gpu(torch.ones(2, 64, dtype=torch.bfloat16))
-gpu.module.norm(*to_ffi((x, Request(weight=on_gpu(torch.ones(64, dtype=torch.bfloat16)), out=x))))
+import pytest, torch, normfuse
+from simulator.gpu import simulated_gpu
+gpu, x = simulated_gpu(), torch.ones(2, 64, dtype=torch.bfloat16)
+gpu.install(pytest.MonkeyPatch())
+cause = "the driver runs only CUDA 11; update the driver"
+with pytest.warns(RuntimeWarning, match=f"Triton kernels: .*{cause}") as caught:
+    for _ in range(2):
+        normfuse.rms_norm(x, x[0])
+assert len(caught) == 1
+with pytest.raises(RuntimeError, match=f"not native: .*{cause}"):
+    normfuse.testing.local_ranks(1, max_tokens=1, hidden=8, transport="native")
 print(gpu.launches[0].name)
 """
     environment = os.environ | {

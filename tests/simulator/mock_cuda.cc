@@ -22,6 +22,12 @@ int setting(const char* name, int otherwise) {
   return given ? std::atoi(given) : otherwise;
 }
 
+// The streams 0xC1 to 0xC7 stand for those of green contexts, with clusters of at most 1 to 7 CTAs.
+int largest_cluster(CUstream stream) {
+  const intptr_t size = reinterpret_cast<intptr_t>(stream) - 0xC0;
+  return size > 0 && size < 8 ? size : 8;
+}
+
 }  // namespace
 
 extern "C" {
@@ -71,6 +77,22 @@ CUresult cuCtxPushCurrent(CUcontext context) {
 
 CUresult cuCtxPopCurrent(CUcontext*) {
   contexts.pop_back();
+  return CUDA_SUCCESS;
+}
+
+// Streams with one limit on clusters share a context.
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(intptr_t{largest_cluster(stream)});
+  return contexts.empty() ? CUDA_ERROR_INVALID_CONTEXT : CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetId(CUcontext context, unsigned long long* id) {
+  *id = reinterpret_cast<intptr_t>(context);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuOccupancyMaxPotentialClusterSize(int* size, CUfunction, const CUlaunchConfig* c) {
+  *size = largest_cluster(c->hStream);
   return CUDA_SUCCESS;
 }
 
@@ -132,6 +154,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction kernel, void** unp
   const bool fits = c->gridDimX && c->gridDimY && c->gridDimZ && c->gridDimY < 65536 &&
                     c->blockDimX <= 512 && c->blockDimY * c->blockDimZ == 1;
   if (!fits || launch.cluster > 8 || c->gridDimX % launch.cluster) return CUDA_ERROR_INVALID_VALUE;
+  if (int(launch.cluster) > largest_cluster(c->hStream)) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
   return on_launch ? static_cast<CUresult>(on_launch(&launch)) : CUDA_SUCCESS;
 }
 }
