@@ -13,11 +13,11 @@ struct Communicator {
   void expect_unbroken() const {
     const volatile uint32_t* status = settings.group.status;
     const char* causes[] = {"", " did not arrive in time", " made a different call",
-                            " ran two calls at once"};
+                            " ran two calls at once", " aborted"};
     std::string report;
     for (int rank = 0; rank < settings.limits.ranks; ++rank) {
-      if (const uint32_t cause = status[rank])
-        report += text("rank ", rank, causes[cause % 4], "; ");
+      if (const uint32_t cause = status[rank] & kCauseMask)
+        report += text("rank ", rank, causes[cause % std::size(causes)], "; ");
     }
     if (!report.empty())
       raise(kRuntimeError, "a collective failed: ", report, "make a new communicator");
@@ -29,14 +29,7 @@ struct Communicator {
     expect_unbroken();
     const CollectiveRequest request(arguments, settings.limits, settings.group.rank, gpu.device);
     // Launched even with no rows: a peer that has some must learn that the ranks disagree.
-    const Planned planned = plan_call(settings, gpu, request);
-    const Kernel& kernel = gpu.kernel(*planned.kernel, settings.limits.dtype);
-    const Note note = {request.rows, request.x.width()};
-    if (planned.kernel->entry == Entry::kOneShot) {
-      gpu.launch(kernel, planned.launch, &planned.one_shot, sizeof planned.one_shot, note);
-    } else {
-      gpu.launch(kernel, planned.launch, &planned.plan, sizeof planned.plan, note);
-    }
+    launch_call(settings, gpu, request);
   }
 };
 
@@ -76,7 +69,10 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
   if (!(timeout > 0 && timeout <= 1e9))
     raise(kValueError, "timeout is ", timeout, ", but must be above 0 and at most 1e9 seconds");
   group.timeout_ns = static_cast<uint64_t>(timeout * 1e9);
-  const int sms = static_cast<int>(arguments.integer({"max_sms"}, 0, INT32_MAX));
+  const int64_t max_sms = arguments.integer({"max_sms"}, 0, INT32_MAX);
+  int64_t sms = std::min<int64_t>(max_sms ? max_sms : INT32_MAX, gpu.facts.sms);
+  if (auto given = arguments.named({"sms"}))
+    sms = std::min(sms, given->integer({"sms"}, 1, INT32_MAX));
   const int64_t push_limit = arguments.integer({"push_limit"}, -1, int64_t{1} << 56);
   group.status = reinterpret_cast<uint32_t*>(address(arguments, {"status"}, 4));
   if (arguments.remaining() != limits.ranks) {
@@ -89,19 +85,22 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
   group.staging_bytes = limits.staging_bytes();
 
   gpu.expect_images();
+  if (const std::string problem = gpu.driver_problem(); !problem.empty())
+    raise(kRuntimeError, problem);
   // Loading a kernel can wait for running ones, so none may be left to load once a rank spins.
   for (const NativeKernel& kernel : kNativeKernels) {
     if (kernel.local_recipe >= 0 || !(kernel.dtypes & bit(limits.dtype))) continue;
     if (!gpu.has(kernel, limits.dtype)) {
       raise(kRuntimeError, "this build of normfuse has no collectives for ", gpu.facts.architecture,
-            " that this driver can load; update the driver, or rebuild with NORMFUSE_NATIVE=ON and "
-            "an nvcc that it supports");
+            "; rebuild it with NORMFUSE_NATIVE=ON");
     }
     gpu.kernel(kernel, limits.dtype);
   }
 
-  const Settings settings = {limits, group, sms ? std::min(sms, gpu.facts.sms) : gpu.facts.sms,
-                             push_limit < 0 ? default_push_limit(limits.ranks) : push_limit};
+  const Settings settings = {
+      limits, group, static_cast<int>(sms),
+      static_cast<int>(max_sms && max_sms < kMaxBlocks ? max_sms : kMaxBlocks),
+      push_limit < 0 ? default_push_limit(limits.ranks) : push_limit};
   std::unique_ptr<Communicator> communicator(new Communicator{gpu, settings});
   auto call = [](void* self, const TVMFFIAny* values, int32_t count, TVMFFIAny*) {
     return guarded([&] {

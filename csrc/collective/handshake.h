@@ -101,12 +101,17 @@ class Handshake {
     failed = gpu::sync_block_any(failed);
   }
 
-  // False once the wait must end: its time is up, or another thread has given up.
+  // False once the wait must end: its time is up, or the host or another thread has given up.
   NORMFUSE_DEVICE bool keep_waiting(SpinTimer& timer, uint32_t missing_ranks) {
     if (++timer.polls % 256 != 0) return true;
     const uint64_t now = gpu::nanoseconds();
     if (timer.deadline == 0) timer.deadline = now + group.timeout_ns;
-    if (now > timer.deadline) fail(missing_ranks, kRankMissing);
+    // The host's word lies across PCIe, so only long waits read it, every few milliseconds.
+    const uint32_t host = timer.polls % 8192 == 0 ? read_status() : 0;
+    const bool leaves =
+        host & kLeaving && now + group.timeout_ns > timer.deadline + kLeavingTimeoutNs;
+    const bool expired = now > timer.deadline || leaves;
+    if (expired || (host & kCauseMask) == kAborted) fail(expired ? missing_ranks : 0, kRankMissing);
     if (read_state().second != 0) {
       // Ranks that went missing together are named together, whichever wait expires first.
       if (!failed && now + group.timeout_ns / 2 > timer.deadline) fail(missing_ranks, kRankMissing);
@@ -147,6 +152,10 @@ class Handshake {
 
   NORMFUSE_DEVICE uint64_t* signal(int receiver, int phase, int sender) const {
     return &control(receiver).signals[number % 2][phase][block_][sender];
+  }
+
+  NORMFUSE_DEVICE uint32_t read_status() const {
+    return gpu::load_relaxed_system(group.status + group.rank);
   }
 
   NORMFUSE_DEVICE void fail(uint32_t ranks, Failure cause) {

@@ -5,6 +5,12 @@
 namespace normfuse {
 namespace {
 
+struct Planned {
+  Plan plan;
+  OneShotPlan one_shot;  // in place of `plan`, for the one-shot kernels
+  const NativeKernel* kernel;
+};
+
 bool pushes(const Settings& settings, const CollectiveRequest& r, const Plan& plan) {
   const Limits& limits = settings.limits;
   const int64_t bytes = r.rows * plan.row_vectors * limits.vector_bytes();
@@ -27,9 +33,10 @@ struct Work {
       : plan(plan),
         parts(parts),
         sms(r.max_sms ? std::min(r.max_sms, settings.sms) : settings.sms),
+        // CTAs spread out over the SMs, so a limit on SMs has to limit the CTAs.
+        max_ctas(r.max_sms ? sms : settings.max_ctas),
         flags(plan.owner_job.get_flags()),
         push(push),
-        capped(r.max_sms != 0),
         aligned(is_aligned(r.x) && is_aligned(r.add_in) && is_aligned(r.gathered) &&
                 r.first.is_aligned() && r.second.is_aligned()) {
     for (const Part& part : plan.parts) {
@@ -38,12 +45,13 @@ struct Work {
     }
   }
 
+  bool is_capped() const { return max_ctas <= sms; }
+
   const Plan& plan;
-  int parts, sms, width = 0;
+  int parts, sms, max_ctas, max_cluster = kMaxCluster, width = 0;
   Flags flags;  // of all its jobs
-  bool push;
-  bool capped;  // CTAs spread out over the SMs, so a call's own limit on SMs has to limit its CTAs
-  bool aligned;
+  bool push, aligned;
+  bool is_one_part = false;  // of a call whose parts are launched in turn
 };
 
 struct Grid {
@@ -56,12 +64,12 @@ Grid grid_for(const Gpu& gpu, const Work& work, const NativeKernel& kernel) {
   const int lanes = gpu.facts.lanes, rows = work.plan.rows, max_warps = kMaxThreads / lanes;
   const int warps = std::max(1, divide_up(work.width, lanes * kernel.vectors * kVector));
   int max_cluster = !gpu.target.clusters ? 1 : work.push ? kMaxCluster : 2;
-  while (max_cluster > sms) max_cluster /= 2;
+  while (max_cluster > 1 && (max_cluster * work.parts > sms || max_cluster > work.max_cluster))
+    max_cluster /= 2;
 
   auto with_cluster = [&](int cluster) -> Grid {
     const int cta_warps = std::min(max_warps, divide_up(warps, cluster));
-    const int ctas =
-        std::min<int64_t>(kMaxBlocks, int64_t{sms} * (work.capped ? 1 : max_warps / cta_warps));
+    const int ctas = std::min(work.max_ctas, sms * (work.is_capped() ? 1 : max_warps / cta_warps));
     return {cluster, cta_warps * lanes, std::max(1, std::min(rows, ctas / (cluster * work.parts)))};
   };
   // A row that loops takes the whole of max_cluster, whose columns are then a power of two.
@@ -115,7 +123,8 @@ bool plan_pdl(Planned& planned, const Settings& settings, const Gpu& gpu, const 
   }
   // Ranks may be sharing this GPU. Overlapping kernels whose CTAs fill an SM can then starve a
   // rank, so only one-shot kernels keep PDL, and in a capped call only the small ones.
-  const bool overlaps = is_small || (one_shot && !work.capped) || 2 * settings.sms > gpu.facts.sms;
+  const bool overlaps =
+      is_small || (one_shot && !work.is_capped()) || 2 * settings.sms > gpu.facts.sms;
   for (Part& part : planned.plan.parts) part.job.flags |= overlaps ? 0u : kHoldDependents;
   return overlaps;
 }
@@ -130,35 +139,62 @@ uint64_t signature_of(const CollectiveRequest& r, const Work& work, const Grid& 
   mix({r.op, kind, r.is_dual(), work.push, r.x.width()});
   mix({work.plan.parts[0].job.width, work.plan.parts[1].job.width});
   for (const int32_t row : r.first_row) mix({row});
+  if (r.tag) mix({r.tag});
+  if (work.is_one_part) mix({work.plan.parts[0].first_vector});
   // A pull pairs CTAs across ranks. A push does not, so its kernel may follow local alignment.
   if (!work.push) mix({grid.clusters, grid.cluster, grid.threads});
   return hash;
 }
 
+void launch(Planned& planned, const Settings& settings, Gpu& gpu, const CollectiveRequest& r,
+            Work& work) {
+  const Dtype dtype = settings.limits.dtype;
+  Grid grid = choose_kernel(planned, gpu, settings.limits, work);
+  if (grid.cluster > 1) {
+    work.max_cluster = gpu.max_cluster(gpu.kernel(*planned.kernel, dtype));
+    if (grid.cluster > work.max_cluster) grid = choose_kernel(planned, gpu, settings.limits, work);
+  }
+  const bool overlaps = plan_pdl(planned, settings, gpu, work, grid);
+  const Launch shape = {
+      {static_cast<unsigned>(grid.clusters * grid.cluster), 1, static_cast<unsigned>(work.parts)},
+      static_cast<unsigned>(grid.threads),
+      static_cast<unsigned>(grid.cluster),
+      overlaps && (r.first.flags & kPdl)};
+
+  Plan& plan = planned.plan;
+  plan.clusters = grid.clusters;
+  plan.group = settings.group;
+  plan.group.blocks = grid.clusters * grid.cluster * work.parts;
+  plan.group.signature = signature_of(r, work, grid);
+  planned.one_shot.group = plan.group;
+
+  const Kernel& kernel = gpu.kernel(*planned.kernel, dtype);
+  const Note note = {r.rows, r.x.width()};
+  if (planned.kernel->entry == Entry::kOneShot) {
+    gpu.launch(kernel, shape, &planned.one_shot, sizeof planned.one_shot, note);
+  } else {
+    gpu.launch(kernel, shape, &plan, sizeof plan, note);
+  }
+}
+
 }  // namespace
 
-Planned plan_call(const Settings& settings, const Gpu& gpu, const CollectiveRequest& r) {
+void launch_call(const Settings& settings, Gpu& gpu, const CollectiveRequest& r) {
   Planned planned = {};
   Plan& plan = planned.plan;
   const int parts = plan_parts(plan, r);
   const bool push = pushes(settings, r, plan);
   plan.route = route_of(r, push);
+  Work work(settings, r, plan, parts, push);
+  if (parts <= work.max_ctas) return launch(planned, settings, gpu, r, work);
 
-  const Work work(settings, r, plan, parts, push);
-  const Grid grid = choose_kernel(planned, gpu, settings.limits, work);
-  const bool overlaps = plan_pdl(planned, settings, gpu, work, grid);
-  planned.launch = {
-      {static_cast<unsigned>(grid.clusters * grid.cluster), 1, static_cast<unsigned>(parts)},
-      static_cast<unsigned>(grid.threads),
-      static_cast<unsigned>(grid.cluster),
-      overlaps && (r.first.flags & kPdl)};
-
-  plan.clusters = grid.clusters;
-  plan.group = settings.group;
-  plan.group.blocks = grid.clusters * grid.cluster * parts;
-  plan.group.signature = signature_of(r, work, grid);
-  planned.one_shot.group = plan.group;
-  return planned;
+  // Each part needs a CTA, so with fewer than that the parts go in turn, each as a call of its own.
+  work.parts = 1;
+  work.is_one_part = true;
+  for (int part = 0; part < parts; ++part) {
+    plan.parts[0] = plan.parts[part];
+    launch(planned, settings, gpu, r, work);
+  }
 }
 
 }  // namespace normfuse

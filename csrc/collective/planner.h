@@ -1,4 +1,4 @@
-// Chooses a call's channel, route, kernel and grid, and writes the kernel's Plan.
+// Chooses a call's channel, route, kernel and grid, writes the kernel's Plan, and launches it.
 #pragma once
 
 #include "collective/request.h"
@@ -9,17 +9,11 @@ namespace normfuse {
 struct Settings {
   Limits limits;
   Group group;
-  int sms;             // the most that a call may occupy
+  int sms;             // that a call's grid is sized for
+  int max_ctas;        // in any call's grid
   int64_t push_limit;  // the largest all-reduce, in bytes, that is pushed
 };
 
-struct Planned {
-  Plan plan;
-  OneShotPlan one_shot;  // in place of `plan`, for the one-shot kernels
-  const NativeKernel* kernel;
-  Launch launch;
-};
-
-Planned plan_call(const Settings& settings, const Gpu& gpu, const CollectiveRequest& request);
+void launch_call(const Settings& settings, Gpu& gpu, const CollectiveRequest& request);
 
 }  // namespace normfuse

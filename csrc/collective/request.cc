@@ -13,6 +13,7 @@ CollectiveRequest::CollectiveRequest(Arguments& arguments, const Limits& limits,
       max_sms(static_cast<int>(arguments.integer({"max_sms"}, 0, INT32_MAX))) {
   first.read(arguments, x, gathered ? "1" : "", "1", kCollectiveOptions);
   second.read(arguments, x, "2", "2", kCollectiveOptions);
+  if (auto given = arguments.named({"tag"})) tag = given->integer({"tag"}, INT64_MIN, INT64_MAX);
   x.expect_device(device);
   x.expect_dtype(only(limits.dtype));
   if (x.dims() != 2)

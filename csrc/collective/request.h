@@ -18,6 +18,7 @@ struct CollectiveRequest {
   Collective op;
   Tensor x, add_in, gathered;
   int max_sms;
+  int64_t tag = 0;
   Request first, second;  // only a gather with a dual norm uses the second
   int64_t rows = 0;       // of the whole tensor
   int32_t first_row[kMaxRanks + 1] = {};

@@ -120,6 +120,12 @@ NORMFUSE_DEVICE void store_relaxed_system(uint32_t* at, uint32_t v) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(at), "r"(v) : "memory");
 }
 
+NORMFUSE_DEVICE uint32_t load_relaxed_system(const uint32_t* at) {
+  uint32_t v;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(v) : "l"(at) : "memory");
+  return v;
+}
+
 NORMFUSE_DEVICE uint64_t load_acquire_system(const uint64_t* at) {
   uint64_t v;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(v) : "l"(at) : "memory");

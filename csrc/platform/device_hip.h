@@ -125,6 +125,10 @@ NORMFUSE_DEVICE void store_relaxed_system(uint32_t* at, uint32_t v) {
   __scoped_atomic_store_n(global<uint32_t>(at), v, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
 }
 
+NORMFUSE_DEVICE uint32_t load_relaxed_system(const uint32_t* at) {
+  return __scoped_atomic_load_n(global<uint32_t>(at), __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+
 NORMFUSE_DEVICE uint64_t load_acquire_system(const uint64_t* at) {
   return __scoped_atomic_load_n(global<uint64_t>(at), __ATOMIC_ACQUIRE, __MEMORY_SCOPE_SYSTEM);
 }

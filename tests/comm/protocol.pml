@@ -3,6 +3,7 @@
  * A process is one block of one rank, through all the calls. Each call's channel, route and row
  * count are chosen freely, and the last rank owns no rows. A cell holds the call and phase that
  * wrote it. Reading another's fails an assertion; a signal lost before it is seen is a deadlock.
+ * With FAILURES, a block may also give up at any wait, as it does on a timeout or an abort.
  * Memory is sequentially consistent here: test_ptx.py checks the orderings that justify that.
  */
 
@@ -40,6 +41,16 @@
 #define SKIP_EPOCHS false
 #endif
 
+#ifndef FAILURES
+#define FAILURES false
+#endif
+#ifndef SEND_WHEN_BROKEN
+#define SEND_WHEN_BROKEN false
+#endif
+#ifndef READ_WHEN_FAILED
+#define READ_WHEN_FAILED false
+#endif
+
 #define ROWS 2
 #define WRAP 8 /* a power of two, like the real counter's; the third call's number is 0 */
 #define NUMBER ((call + WRAP - 2) % WRAP)
@@ -68,6 +79,7 @@ Plan plans[CALLS];
 byte inboxes[INBOX_CELLS], stagings[STAGING_CELLS], headers[HEADER_CELLS], signals[SIGNAL_CELLS];
 hidden byte i, ranks_done;
 byte finished[RANKS]; /* blocks, over all calls */
+bool broken[RANKS];
 
 #define SLOT(resting) ((NUMBER / ERA + resting) % INBOX_PAIRS * INBOX_TURNS + NUMBER % INBOX_TURNS)
 #define INBOX_START(at, resting) ((at * INBOX_SLOTS + SLOT(resting)) * RANKS * ROWS)
@@ -83,6 +95,12 @@ byte finished[RANKS]; /* blocks, over all calls */
   row = block; do :: row < plan.rows -> step; row = row + BLOCKS :: else -> break od; row = 0
 #define WHEN(condition, step) if :: condition -> step :: else fi
 
+/* A failed block waits no more. Its rank's later calls start as failed. */
+#define AWAIT(condition) \
+  if :: failed :: !failed && (condition) :: !failed && FAILURES -> failed = true; broken[rank] = true fi
+#define SENDS (!failed || SEND_WHEN_BROKEN)
+#define EXPECT(cell, phase) assert((failed && !READ_WHEN_FAILED) || cell == DATA(phase))
+
 /* The first block to reach a call chooses it for all. Only a push takes the one-shot route. */
 inline choose_plan() {
   if
@@ -95,7 +113,8 @@ inline choose_plan() {
 
 inline put(phase, to_all) {
   if
-  :: plan.push -> EACH_PEER(WHEN(to_all || peer == OWNER(row), INBOX(peer, rank) = DATA(phase)))
+  :: !SENDS
+  :: SENDS && plan.push -> EACH_PEER(WHEN(to_all || peer == OWNER(row), INBOX(peer, rank) = DATA(phase)))
   :: else -> STAGING(rank) = DATA(phase)
   fi
 }
@@ -103,19 +122,19 @@ inline put(phase, to_all) {
 inline fetch(phase) {
   if
   :: plan.push ->
-     SKIP_EPOCHS || INBOX(rank, peer) / 2 == EPOCH;
-     assert(INBOX(rank, peer) == DATA(phase))
-  :: else -> assert(STAGING(peer) == DATA(phase))
+     AWAIT(SKIP_EPOCHS || INBOX(rank, peer) / 2 == EPOCH);
+     EXPECT(INBOX(rank, peer), phase)
+  :: else -> EXPECT(STAGING(peer), phase)
   fi
 }
 
 inline flush(phase) {
   atomic {
-    WHEN(!plan.push, EACH_PEER(SIGNAL(peer, phase, rank) = EPOCH))
+    WHEN(!plan.push && SENDS, EACH_PEER(SIGNAL(peer, phase, rank) = EPOCH))
   };
   atomic {
-    WHEN(phase == 0 && !SKIP_HEADERS, EACH_PEER(HEADER(rank, peer) == EPOCH));
-    WHEN(!plan.push && phase != SKIP_SIGNALS, EACH_PEER(SIGNAL(rank, phase, peer) == EPOCH))
+    WHEN(phase == 0 && !SKIP_HEADERS, EACH_PEER(AWAIT(HEADER(rank, peer) == EPOCH)));
+    WHEN(!plan.push && phase != SKIP_SIGNALS, EACH_PEER(AWAIT(SIGNAL(rank, phase, peer) == EPOCH)))
   }
 }
 
@@ -132,7 +151,8 @@ inline wipe() {
 /* Other blocks may run between these steps, and wherever one has to wait. */
 inline run_block() {
   d_step {
-    WHEN(block == 0, EACH_PEER(HEADER(peer, rank) = EPOCH); wipe())
+    failed = broken[rank];
+    WHEN(block == 0 && SENDS, EACH_PEER(HEADER(peer, rank) = EPOCH); wipe())
   };
   d_step {
     EACH_ROW(WHEN(plan.route != GATHER || OWNER(row) == rank,
@@ -164,6 +184,7 @@ inline forget_call() {
 active [RANKS * BLOCKS] proctype blocks() {
   byte rank = _pid / BLOCKS, block = _pid % BLOCKS;
   byte call, row, peer;
+  bool failed;
   do
   :: call == CALLS -> break
   :: atomic {
@@ -173,6 +194,7 @@ active [RANKS * BLOCKS] proctype blocks() {
      WHEN(block == 0 || block < plan.rows, run_block());
      d_step {
        finished[rank]++;
+       failed = false;
        ranks_done = 0;
        for (i : 0 .. RANKS - 1) { ranks_done = ranks_done + (finished[i] >= EPOCH * BLOCKS) };
        WHEN(ranks_done == RANKS, forget_call());

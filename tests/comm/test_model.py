@@ -25,11 +25,28 @@ def search(folder, optimization="-O0", **settings):
     return subprocess.run(["./pan", "-n"], cwd=folder, capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize(("ranks", "blocks"), [(3, 1), (2, 2)])
-def test_no_interleaving_reads_wrong_data_or_deadlocks(tmp_path, ranks, blocks):
-    report = search(tmp_path, "-O1", RANKS=ranks, BLOCKS=blocks)
+def expect_no_fault(report):
     assert "errors: 0" in report, report
     assert not re.search("Search not completed|depth too small|out of memory", report), report
+
+
+@pytest.mark.parametrize(("ranks", "blocks"), [(3, 1), (2, 2)])
+def test_no_interleaving_reads_wrong_data_or_deadlocks(tmp_path, ranks, blocks):
+    expect_no_fault(search(tmp_path, "-O1", RANKS=ranks, BLOCKS=blocks))
+
+
+@pytest.mark.parametrize(("ranks", "blocks"), [(3, 1), (2, 2)])
+def test_a_rank_that_gives_up_at_any_wait_never_makes_another_read_wrong_data(
+    tmp_path, ranks, blocks
+):
+    """Three calls are enough to come back to a slot."""
+    expect_no_fault(search(tmp_path, "-O1", RANKS=ranks, BLOCKS=blocks, CALLS=3, FAILURES="true"))
+
+
+@pytest.mark.parametrize("fault", ["SEND_WHEN_BROKEN", "READ_WHEN_FAILED"])
+def test_a_rank_that_has_given_up_must_neither_send_nor_read(tmp_path, fault):
+    report = search(tmp_path, RANKS=2, CALLS=3, FAILURES="true", **{fault: "true"})
+    assert f"pan:1: {WRONG_DATA}" in report and "array index" not in report, report
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
 
+from normfuse.kernels.iris import layout
 from simulator import build
 
 KINDS = "push|pull|one_shot"
@@ -73,7 +75,7 @@ class Kernel:
 
     def data(self, access):
         """Plain accesses to global memory. A generic address may point there too."""
-        others = {"param", "const", "local", "shared", "relaxed", "acquire", "release"}
+        others = {"param", "const", "local", "shared", "relaxed", "acquire", "release", "volatile"}
         return {
             node
             for node in self.having(access)
@@ -161,10 +163,17 @@ def test_native_packets_are_whole_and_have_system_scope(native_kernels):
             assert packets and all(packet & {"u64", "b64"} for packet in packets), kernel.name
 
 
-def test_every_iris_exchange_is_a_release(iris_kernels):
-    """Exchanges are the only atomics aimed at a peer."""
-    (kernel,) = iris_kernels
-    assert kernel.having("exch") == kernel.having("exch", "sys", "release") != set()
+def test_signals_are_stores_and_not_remote_atomics(pulling_kernels):
+    for kernel in pulling_kernels:
+        assert kernel.signals("release") == kernel.having("st", "sys", "release") != set()
+        assert not kernel.having("exch") and not kernel.having("cas"), kernel.name
+
+
+def test_the_iris_kernel_aims_no_atomic_at_a_peer():
+    """Only Iris's functions, and `raise_signals`, make a peer's address."""
+    folder = Path(layout.__file__).parent
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    assert set(re.findall(r"\biris\.(\w+)\(", source)) == {"load", "store"}
 
 
 @pytest.mark.parametrize("order", ["release", "acquire"])

@@ -114,13 +114,16 @@ def steps(mock_host):
         ("all_gather", ["x five"]),
         ("all_to_all", ["x out"]),
         ("gather_dual", ["own weight out gathered weight2 out2"]),
+        ("tagged", ["x residual weight out residual_out"]),
         ("healthy", []),
     ],
 )
 def test_each_call_launches_its_tensors_on_the_hosts_stream(steps, step, launches):
     tensors = [event.partition(" on 77: ")[2] for event in steps[step]]
     assert [names.replace("w0 w1", "").strip() for names in tensors] == launches
-    assert all(("w0 w1" in names) == bool(re.match("all|reduce|gather", step)) for names in tensors)
+    assert all(
+        ("w0 w1" in names) == bool(re.match("all|reduce|gather|tag", step)) for names in tensors
+    )
 
 
 def test_the_host_can_ask_which_gpus_have_kernels(steps):
@@ -133,6 +136,9 @@ def test_errors_have_pythons_kind_and_message(steps):
     assert steps["bad shape"] == [f"ValueError: {python.value}"]
     assert steps["bad device"] == ["ValueError: x is on cuda:-5, but must be on a GPU"]
     assert steps["too many counts"] == ["ValueError: there may be at most 16 ranks"]
+    assert steps["aborted"] == [
+        "RuntimeError: a collective failed: rank 1 aborted; make a new communicator"
+    ]
     assert steps["broken"] == [
         "RuntimeError: a collective failed: rank 1 did not arrive in time; make a new communicator"
     ]

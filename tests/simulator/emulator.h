@@ -157,6 +157,10 @@ inline void store_relaxed_system(Pair* at, Pair v) {
   __atomic_store_n(&at->second, v.second, __ATOMIC_RELAXED);
 }
 
+inline uint32_t load_relaxed_system(const uint32_t* at) {
+  return __atomic_load_n(at, __ATOMIC_RELAXED);
+}
+
 inline uint64_t load_acquire_system(const uint64_t* at) {
   emulator::yield();
   return __atomic_load_n(at, __ATOMIC_ACQUIRE);

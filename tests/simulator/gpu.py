@@ -117,6 +117,7 @@ class SimulatedGpu:
         from normfuse.kernels.iris import signals
 
         monkeypatch.setattr(signals, "globaltimer", interpreter.nanoseconds)
+        monkeypatch.setattr(signals, "store_release", interpreter.store_release)
 
 
 @cache

@@ -63,6 +63,11 @@ def nanoseconds():
     return _scalar(time.monotonic_ns(), "i64")
 
 
+def store_release(group, words, value, mask, setup):
+    """The interpreter runs no inline assembly."""
+    tl.store(words, value, mask)
+
+
 @cache
 def _prepare():
     interpreter._convert_float = _convert_float

@@ -28,10 +28,12 @@ struct RankOptions {
   int64_t push_limit = -1;  // -1 for the default; equal on every rank
 };
 
-struct CollectiveOptions {
+// The tags keep code built on two versions of a type apart, should they meet in one process.
+struct [[gnu::abi_tag("fields4")]] CollectiveOptions {
   std::vector<int64_t> counts;       // each rank's rows; empty for the balanced split
   const DLTensor* add_in = nullptr;  // only in a reduce-scatter
   int max_sms = 0;
+  int64_t tag = 0;  // ranks whose tags differ have made different calls
 };
 
 namespace detail {
@@ -116,14 +118,14 @@ inline Norm copy_to(const DLTensor& out) {
 }
 
 // One rank of a group. Every rank must make the same calls in the same order, one at a time.
-class Communicator {
+class [[gnu::abi_tag("fields4")]] Communicator {
  public:
   // `workspaces` holds every rank's, as this rank's GPU addresses them. `status` is kMaxRanks
   // words of pinned host memory, for this rank alone. Both must outlive the last call's kernel.
   Communicator(DLDevice device, const Limits& limits, int rank,
                const std::vector<void*>& workspaces, uint32_t* status,
                const RankOptions& options = {})
-      : device_(device), status_(status) {
+      : device_(device), rank_(rank), status_(status) {
     detail::Call call;
     detail::add_limits(call.add(device), limits);
     call.add(rank, options.timeout, options.max_sms, options.push_limit, address(status));
@@ -157,14 +159,22 @@ class Communicator {
     run(stream, kAllGather, x, &gathered, first, second, options);
   }
 
+  // Ends this rank's waits, and breaks the communicator. Any thread may call it.
+  void abort() {
+    if (!has_failed()) status_[rank_] = kAborted;
+  }
+
   // Throws if a kernel has reported a failure. It does not wait: synchronise the stream first.
   void check() {
-    if (std::all_of(status_, status_ + kMaxRanks, [](uint32_t cause) { return cause == 0; }))
-      return;
-    all_reduce(nullptr, {}, {});  // a failed communicator refuses every call, and says why
+    if (has_failed())
+      all_reduce(nullptr, {}, {});  // a failed communicator refuses every call, and says why
   }
 
  private:
+  bool has_failed() const {
+    return std::any_of(status_, status_ + kMaxRanks, [](uint32_t cause) { return cause != 0; });
+  }
+
   static int64_t address(const void* pointer) { return reinterpret_cast<intptr_t>(pointer); }
 
   void run(void* stream, Collective op, const DLTensor& x, const DLTensor* gathered,
@@ -174,13 +184,15 @@ class Communicator {
     call.add(int{op}, &x, options.add_in, gathered, options.max_sms);
     detail::add_norm(detail::add_norm(call, first), second);
     for (const int64_t count : options.counts) call.add(count);
+    if (options.tag) call.add_named("tag", "", options.tag);
     detail::add_named(call, first, "1");
     detail::add_named(call, second, "2");
     call.to(function_);
   }
 
   DLDevice device_;
-  const volatile uint32_t* status_;
+  int rank_;
+  volatile uint32_t* status_;
   detail::Object function_;
 };
 

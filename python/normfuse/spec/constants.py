@@ -26,6 +26,12 @@ ALL_TO_ALL = 3
 RANK_MISSING = 1
 RANK_DISAGREES = 2
 CALLS_OVERLAP = 3
+ABORTED = 4  # the host writes this one, in its own rank's word, and the kernels' waits then end
+CAUSE_MASK = 0xFF
+
+# A host that is leaving sets this bit in that word, and waits then time out this soon.
+LEAVING = 1 << 24
+LEAVING_TIMEOUT_NS = 500_000_000
 
 # The gradients that a backward pass writes.
 WANT_X = 1 << 0

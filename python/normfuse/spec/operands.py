@@ -94,6 +94,7 @@ TAILS = {
     "version": (),
     "source_digest": (),
     "has_kernels": (),
+    "driver_problem": (),
     "named_arguments": (),
     "norm": (*_named(FORWARD, ""), *CHOICE),
     "dual_norm": (*_named(FORWARD, "1", "2"), *CHOICE),
@@ -101,6 +102,6 @@ TAILS = {
     "norm_backward": _named(BACKWARD, ""),
     "workspace_bytes": (),
     "init_workspace": (),
-    "make_communicator": (),
-    "collective": _named(FORWARD, "1", "2"),
+    "make_communicator": ("sms",),
+    "collective": ("tag", *_named(FORWARD, "1", "2")),
 }

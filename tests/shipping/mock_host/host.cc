@@ -136,7 +136,15 @@ int main() {
     options.counts.resize(100);
     comm.all_gather(kStream, x, plain, options);
   });
+  step("tagged", [&] {
+    CollectiveOptions options;
+    options.tag = 7;
+    comm.all_reduce(kStream, x, add, options);
+  });
   step("healthy", [&] { comm.check(); });
   status[1] = kRankMissing;
   step("broken", [&] { comm.check(); });
+  Communicator other(kGpu, limits, 1, workspaces, status);
+  other.abort();
+  step("aborted", [&] { other.check(); });
 }

@@ -110,7 +110,7 @@ def collective(
     S: tl.constexpr,
 ) -> None:
     number, failed = signals.begin_call(group)
-    signals.announce(group, number, failed)
+    signals.announce(group, number, failed, S)
     slot = t.staging.data + number % 2 * t.staging.outer
     line = layout.PROGRAM_LINES + 2 * tl.program_id(0)
     step = tl.num_programs(0)
@@ -121,7 +121,7 @@ def collective(
             columns = start + tl.arange(0, S.columns)
             mask = (columns < t.width) & ~failed
             tl.store(staged + columns, read_source(t, place, columns, mask, S), mask)
-    signals.raise_signals(group, number, line, ~failed)
+    signals.raise_signals(group, number, line, ~failed, S)
     failed = signals.hear_from_all(group, number, failed, S)
     failed = signals.await_signals(group, number, line, failed, S)
 
@@ -135,7 +135,7 @@ def collective(
             receive_row(group, t, staged, (0, group.ranks), target, (staged, False), failed, S)
             if t.owner_norms:
                 finish_row(owner, turn, row - t.own_first, S)
-        signals.raise_signals(group, number, line + 1, ~failed)
+        signals.raise_signals(group, number, line + 1, ~failed, S)
         failed = signals.await_signals(group, number, line + 1, failed, S)
 
     for row in range(first_own(t.receive_first), t.receive_end, step):

@@ -4,6 +4,7 @@ from normfuse.spec import constants
 
 TICKET_BITS = 16
 MAX_PROGRAMS = 4096
+STATUS_PERIOD_NS = 5_000_000
 
 TICKETS = 0
 FINISHED = 16

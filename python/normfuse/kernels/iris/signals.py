@@ -77,15 +77,39 @@ def signal_line(group: tl.tuple, number: tl.tensor, line: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def raise_signals(group: tl.tuple, number: tl.tensor, line: tl.tensor, wanted: tl.tensor) -> None:
+def store_release(
+    group: tl.tuple, words: tl.tensor, value: tl.tensor, mask: tl.tensor, S: tl.constexpr
+) -> None:
+    """Triton has only atomics for this, and GPUs that PCIe joins often lack remote ones."""
+    if S.amd:
+        # A release on the rank's own memory writes its cache back, and ".wt" has system scope.
+        tl.atomic_add(group.words + layout.FINISHED, 0, sem="release", scope="sys")
+        tl.debug_barrier()
+        tl.store(words, value, mask, cache_modifier=".wt")
+    else:
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.release.sys.global.b64 [$1], $2; }",
+            "=r,l,l,r",
+            [words, value, mask.to(tl.int32)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@triton.jit
+def raise_signals(
+    group: tl.tuple, number: tl.tensor, line: tl.tensor, wanted: tl.tensor, S: tl.constexpr
+) -> None:
     """Publish this program's stores. A failed rank must not: it no longer waits for readers."""
-    peers = tl.arange(0, constants.MAX_RANKS)
-    word = signal_line(group, number, line) + group.rank + 0 * peers
+    # With fewer elements than threads, several threads would each store every signal.
+    peers = tl.arange(0, constants.MAX_THREADS)
     mask = (peers < group.ranks) & wanted
+    word = signal_line(group, number, line) + group.rank
+    offset = word.to(tl.int64) - group.words.to(tl.int64)
+    words = (tl.load(group.bases + peers, mask) + offset).to(word.dtype)
     tl.debug_barrier()
-    iris.atomic_xchg(
-        word, number + 1, group.rank, peers, group.bases, mask=mask, sem="release", scope="sys"
-    )
+    store_release(group, words, number + 1, mask, S)
 
 
 @triton.jit
@@ -96,15 +120,24 @@ def await_signals(
     peers = tl.arange(0, constants.MAX_RANKS)
     words = signal_line(group, number, line) + peers
     missing = (peers < group.ranks) & ~failed
-    deadline = nanoseconds(S) + group.timeout_ns
+    start = nanoseconds(S)
+    deadline, next_look = start + group.timeout_ns, start + layout.STATUS_PERIOD_NS
     waiting = ~failed
     while waiting:
         seen = tl.atomic_add(words, 0, mask=missing, sem="acquire", scope="sys")
         missing = missing & (seen != number + 1)
         waiting = tl.max(missing.to(tl.int32), 0) != 0
         if waiting:
-            expired = (nanoseconds(S) > deadline).to(tl.int64)
-            failed = tl.atomic_max(group.words + layout.BROKEN, expired, sem="relaxed") != 0
+            now = nanoseconds(S)
+            # The host's word lies across PCIe, so only long waits read it, now and then.
+            host = tl.load(group.status + group.rank, now > next_look, other=0, volatile=True)
+            next_look = tl.where(now > next_look, now + layout.STATUS_PERIOD_NS, next_look)
+            leaves = (host & constants.LEAVING != 0) & (now > start + constants.LEAVING_TIMEOUT_NS)
+            deadline = tl.where(leaves, start, deadline)
+            ends = (now > deadline) | (host & constants.CAUSE_MASK == constants.ABORTED)
+            failed = (
+                tl.atomic_max(group.words + layout.BROKEN, ends.to(tl.int64), sem="relaxed") != 0
+            )
             waiting = ~failed
     # A program that has barely waited was stopped by another's failure, and blames nobody.
     overdue = nanoseconds(S) + group.timeout_ns // 2 > deadline
@@ -114,14 +147,14 @@ def await_signals(
 
 
 @triton.jit
-def announce(group: tl.tuple, number: tl.tensor, failed: tl.tensor) -> None:
+def announce(group: tl.tuple, number: tl.tensor, failed: tl.tensor, S: tl.constexpr) -> None:
     """Tell every rank which call this one is making."""
     peers = tl.arange(0, constants.MAX_RANKS)
     speaks = ~failed & (tl.program_id(0) == 0)
     word = signal_line(group, number, layout.SIGNATURE_LINE) + group.rank + 0 * peers
     mask = (peers < group.ranks) & speaks
     iris.store(word, group.signature, group.rank, peers, group.bases, mask=mask)
-    raise_signals(group, number, layout.HEADER_LINE, speaks)
+    raise_signals(group, number, layout.HEADER_LINE, speaks, S)
 
 
 @triton.jit
