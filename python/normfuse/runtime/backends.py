@@ -1,7 +1,6 @@
 """Choose each device's backend: the compiled object, JIT Triton, or plain PyTorch."""
 
 import os
-import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -12,10 +11,11 @@ import torch
 from torch import Tensor
 
 from normfuse.runtime import checks, devices, objects, reference
-from normfuse.runtime.log import log_choice, logs_choices
+from normfuse.runtime.log import log_choice, logs_choices, warn_once
 from normfuse.runtime.request import Backward, Norm, backward_from_ffi, from_ffi
 
 BackendName = Literal["aot", "jit", "torch"]
+FALLBACKS = {"aot": "the object's Triton kernels", "jit": "JIT Triton", "torch": "plain PyTorch"}
 
 
 class Choice(NamedTuple):
@@ -85,7 +85,8 @@ def choose(device: torch.device) -> Choice:
 
     module = objects.load()
     if module is not None and module.has_kernels(objects.ffi_device(device)):
-        return Choice("aot", f"the object has images for {target.name}")
+        problem = objects.driver_problem(device)
+        return Choice("aot", problem or f"the object has images for {target.name}", bool(problem))
     problem = "no compiled object" if module is None else f"no images for {target.name}"
     reason = (
         f"this install of normfuse has {problem}; to build them, run "
@@ -106,25 +107,17 @@ def _make(name: BackendName) -> Backend:
 
         return checked_backend(jit.norms, jit.backward)
     module = objects.require()
-    backend = Backend(module.norm, module.dual_norm, module.norm_backward)
-    for function in backend:
-        # Handing over the GIL would take a tenth of the call, which only queues a launch.
-        function.release_gil = False  # type: ignore[attr-defined]
-    return backend
+    # These hand over the GIL: a launch blocks while the queue is full, and so can a first load.
+    return Backend(module.norm, module.dual_norm, module.norm_backward)
 
 
 class _Backends(dict[torch.device, Backend]):
     """A dict, so that the lookup on every call runs no Python."""
 
-    def __init__(self) -> None:
-        self._warned: set[str] = set()
-
     def __missing__(self, device: torch.device) -> Backend:
         choice = choose(device)
-        if choice.is_fallback and choice.reason not in self._warned:
-            self._warned.add(choice.reason)
-            path = "JIT Triton" if choice.backend == "jit" else "plain PyTorch"
-            warnings.warn(f"Falling back to {path}: {choice.reason}", RuntimeWarning, stacklevel=2)
+        if choice.is_fallback:
+            warn_once(f"Falling back to {FALLBACKS[choice.backend]}: {choice.reason}")
         self[device] = backend = _make(choice.backend)
         return backend
 

@@ -1,5 +1,6 @@
 """What normfuse needs to know of a torch device."""
 
+import sys
 from functools import cache
 
 import torch
@@ -26,6 +27,31 @@ def sm_count(device: torch.device) -> int:
     if device.type != "cuda":
         return 1
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def uuid(device: torch.device) -> str | None:
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def peer_access(device: torch.device) -> dict[str | None, bool]:
+    """For the UUID of each other GPU that this process sees: can the device address its memory?"""
+    visible = range(torch.cuda.device_count() if device.type == "cuda" else 0)
+    return {
+        uuid(torch.device("cuda", index)): torch.cuda.can_device_access_peer(device, index)
+        for index in visible
+        if index != device.index
+    }
+
+
+def free_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else sys.maxsize
+
+
+def make_current(device: torch.device) -> None:
+    """For a new thread. torch binds no context to one until it calls the runtime."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.synchronize(device)
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,7 +1,17 @@
-"""NORMFUSE_LOG=choices: one line on stderr for each launch. csrc/launch/gpu.cc writes the same."""
+"""What normfuse tells its user: warnings, and with NORMFUSE_LOG=choices a line for each launch."""
 
 import os
 import sys
+import warnings
+
+WARNED: set[str] = set()
+
+
+def warn_once(message: str) -> None:
+    """Python's own memory of warnings is wiped whenever anyone changes a filter."""
+    if message not in WARNED:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        WARNED.add(message)
 
 
 def logs_choices() -> bool:
@@ -12,4 +22,5 @@ def logs_choices() -> bool:
 
 
 def log_choice(rows: int, width: int, kernel: str, launch: str = "") -> None:
+    """csrc/launch/gpu.cc writes the same line."""
     print(f"normfuse: rows={rows} width={width} kernel={kernel} {launch}".strip(), file=sys.stderr)

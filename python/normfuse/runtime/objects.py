@@ -1,19 +1,26 @@
-"""Find the compiled object, make sure that it is whole and ours, and load it."""
+"""Find the compiled object, make sure that it is whole and ours, and load it.
+
+Importing TVM-FFI starts CUDA, which a forked process could then not use. So only a GPU call does.
+"""
+
+from __future__ import annotations
 
 import json
 import os
 import struct
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import tvm_ffi
 
 import normfuse
 from normfuse._version import __version__
 from normfuse.spec import constants
 from normfuse.spec.digest import source_digest
+
+if TYPE_CHECKING:
+    import tvm_ffi
 
 LIBRARY = "libnormfuse.so"
 CURE = "Reinstall normfuse (pip install --force-reinstall), or set NORMFUSE_BACKEND=jit."
@@ -72,6 +79,8 @@ def load() -> tvm_ffi.Module | None:
     if path is None:
         return None
     _expect_whole(path)
+    import tvm_ffi
+
     try:
         module = tvm_ffi.load_module(str(path))
         built = module.version(), module.abi_version(), module.source_digest()
@@ -96,4 +105,17 @@ def require() -> tvm_ffi.Module:
 
 def ffi_device(device: torch.device) -> tvm_ffi.Device:
     """The device as torch's DLPack export names it."""
+    import tvm_ffi
+
     return tvm_ffi.device("rocm" if torch.version.hip else "cuda", device.index)
+
+
+def ffi_dtype(dtype: torch.dtype) -> tvm_ffi.dtype:
+    import tvm_ffi
+
+    return tvm_ffi.dtype(str(dtype).removeprefix("torch."))
+
+
+def driver_problem(device: torch.device) -> str | None:
+    """Why the GPU's driver cannot load the object's native kernels, or None if it can."""
+    return str(require().driver_problem(ffi_device(device))) or None
