@@ -11,7 +11,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import forward_ad
 
@@ -92,9 +91,12 @@ def has_tangent(tensors: list[Tensor]) -> bool:
     )
 
 
-def symmetric_memory() -> tuple[Callable[..., Tensor], Callable[[Tensor, dist.ProcessGroup], Any]]:
-    """(empty_strided, rendezvous). Without them, a communicator goes on to its next source of peer
-    memory, and at last to the public torch.distributed, and gives this error as its reason."""
-    rendezvous = import_module("torch.distributed._symmetric_memory").rendezvous
+def symmetric_memory() -> SimpleNamespace:
+    """Without these, a communicator goes on to the public torch.distributed, and gives this error
+    as its reason."""
+    module = import_module("torch.distributed._symmetric_memory")
     # Unlike that module's `empty`, this bypasses torch's pool, so that close() frees the memory.
-    return torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p, rendezvous
+    empty_strided = torch._C._distributed_c10d._SymmetricMemory.empty_strided_p2p
+    return SimpleNamespace(
+        empty_strided=empty_strided, rendezvous=module.rendezvous, get_backend=module.get_backend
+    )

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from normfuse.comm import connect, heap
+from normfuse.comm import connect, heap, opener
 from normfuse.comm.communicator import Communicator, TransportName
+from normfuse.comm.connection import Connection, new_order
 from normfuse.ops.options import option_flags
 from normfuse.runtime import checks, devices, reference
 from normfuse.runtime.eager import new_like
@@ -40,9 +41,9 @@ def local_ranks(
 
     Set CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts, so that the streams do not queue behind
     one another. While one rank's call waits for another's, the host must not wait for the GPU;
-    loading a kernel for the first time, growing torch's memory pool and collecting an unclosed
-    communicator can all do that. A PDL kernel that fills the GPU can likewise keep a rank out,
-    unless the call before has `hold_dependents`.
+    loading a kernel for the first time and growing torch's memory pool can both do that. A PDL
+    kernel that fills the GPU can likewise keep a rank out, unless the call before has
+    `hold_dependents`.
     """
     expect_integer("n", n, 1, constants.MAX_RANKS)
     config = connect.Config(max_tokens, hidden, dtype, transport, push_limit, max_sms, persistent)
@@ -59,12 +60,15 @@ def local_ranks(
     total = devices.sm_count(device)
     wanted = max_sms or (_safe_share(total, n) if persistent else total)
     sms = max(1, min(wanted, total // n))
+    if name == "iris" and n > 1:  # it sizes no grid by the SMs
+        config = config._replace(persistent=True)
     ranks = [connect.make_settings(config, rank, n, device, timeout, sms) for rank in range(n)]
-    slabs = heap.on_one_device(connect.WORKSPACE_BYTES[name](ranks[0]), device, n)
+    slabs = heap.on_one_device(opener.WORKSPACE_BYTES[name](ranks[0]), device, n)
     communicators = [Communicator.__new__(Communicator) for _ in ranks]
     for communicator, settings, slab in zip(communicators, ranks, slabs, strict=True):
-        opened = connect.KERNEL_TRANSPORTS[name](settings, slab)
-        communicator._attach(connect.Connection(settings, name, "local ranks", opened, slab, None))
+        opened = opener.KERNEL_TRANSPORTS[name](settings, slab)
+        order = new_order(device)
+        communicator._attach(Connection(settings, name, "local ranks", opened, slab, None, order))
     devices.synchronize(device)
     return communicators
 

@@ -106,7 +106,7 @@ def on_torch_transport(comm, group):
     """A twin of `comm`. Bad input never reaches the group, so a group of one will do."""
     twin, settings = Communicator.__new__(Communicator), comm._endpoint.settings
     transport = TorchTransport(settings, group, Rendezvous(group))
-    twin._attach(connect.Connection(settings, "torch", "", transport, None, None))
+    twin._attach(connect.Connection(settings, "torch", "", transport, None, None, torch.zeros(1)))
     return twin
 
 

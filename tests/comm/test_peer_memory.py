@@ -1,69 +1,18 @@
-"""The kernel transports in real processes, which share one GPU by turns.
-
-With no GPU they run on the simulator, and mapped files stand in for the two heaps.
-"""
+"""The kernel transports in real processes, which share one GPU by turns."""
 
 import os
 import signal
 import time
-from itertools import count
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from collective_cases import KINDS, Case, mixed_cases
-from normfuse import CollectiveError, Communicator
-from normfuse.comm import connect, heap, iris, native
+from heaps import IRIS_HEAP, TORCH_HEAP, communicator, run_and_verify, set_up
+from normfuse import CollectiveError
+from normfuse.comm import heap, iris, native, opener, survey
 from ranks import captured, spawn
-
-IRIS_HEAP, TORCH_HEAP = "peer memory from iris", "peer memory from torch symmetric memory"
-LIMITS = {"max_tokens": 32, "hidden": 1024, "timeout": 60.0, "push_limit": 1024}
-
-
-def simulate_heaps(folder):
-    numbers = count()
-
-    def from_files(source, size, group):
-        names = [None] * group.size()
-        dist.all_gather_object(names, f"{folder}/{os.getpid()}-{next(numbers)}", group)
-        slabs = [torch.from_file(name, True, size, dtype=torch.uint8) for name in names]
-        return heap.Slab(source, slabs[group.rank()], [s.data_ptr() for s in slabs], slabs.clear)
-
-    def from_symmetric_memory(size, device, group, shares_gpu):
-        heap.symmetric_slabs_made += 1
-        return from_files("torch symmetric memory", size, group)
-
-    heap.from_iris = lambda size, device: from_files("iris", size, dist.group.WORLD)
-    heap.from_symmetric_memory = from_symmetric_memory
-    heap.iris_can_allocate = lambda group, device: group is dist.group.WORLD
-
-
-def set_up(folder):
-    """This process's device."""
-    if torch.cuda.is_available():
-        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
-        return torch.device("cuda", torch.cuda.current_device())
-    from simulator.gpu import simulated_gpu
-
-    simulated_gpu().install(pytest.MonkeyPatch())
-    simulated_gpu().install_iris(pytest.MonkeyPatch())
-    simulate_heaps(folder)
-    return torch.device("cpu")
-
-
-def communicator(group=None, **settings):
-    return Communicator(group, **LIMITS | settings)
-
-
-def run_and_verify(comm, cases):
-    for case in cases:
-        case.clear()
-    for case in cases:
-        case(comm, comm.rank)
-    comm.check()
-    for case in cases:
-        case.verify(comm.rank)
 
 
 def replay_among_eager_calls(comm, cases):
@@ -114,11 +63,11 @@ def choices(rank, n, folder):
             dist.barrier()
 
     def fail(*_):
-        raise MemoryError("no room")
+        raise RuntimeError("no luck")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(heap, "from_iris", fail)
-        expect(None, "native", f"(no room); {TORCH_HEAP}")
+        expect(None, "native", f"from iris: on rank 0, no luck; {TORCH_HEAP}")
     with pytest.MonkeyPatch.context() as patch:
         if rank == 3:
             patch.setattr(native, "problem", lambda device: "no object")
@@ -127,12 +76,12 @@ def choices(rank, n, folder):
             patch.setattr(iris, "problem", lambda device: "no Triton")
         expect(None, "torch", "no object; not iris: on rank 1, no Triton")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(connect, "_host", lambda: f"host {rank // 2}")
+        patch.setattr(survey, "_host", lambda: f"host {rank // 2}")
         expect(None, "torch", "it needs one host")
     with pytest.MonkeyPatch.context() as patch:
         if rank == 2:
-            patch.setitem(connect.KERNEL_TRANSPORTS, "native", fail)
-        with pytest.raises(RuntimeError, match=r"cannot serve .* on rank 2, .*no room"):
+            patch.setitem(opener.KERNEL_TRANSPORTS, "native", fail)
+        with pytest.raises(RuntimeError, match=r"cannot serve .* on rank 2, no luck"):
             communicator(transport="native")
 
     # Now ranks 0 and 1 use symmetric memory once more than the others, which torch cannot bear.
@@ -163,10 +112,10 @@ def other_devices_and_memory(rank, n, folder):
 
     for source in (IRIS_HEAP, TORCH_HEAP):
         if source == TORCH_HEAP:
-            heap.iris_can_allocate = lambda group, device: False
+            heap.iris_heap_problem = lambda group, device: "not now"
         before = free_bytes()
         comm = communicator(max_tokens=16384, hidden=7168)
-        assert comm.transport_reason == source
+        assert comm.transport_reason.endswith(source)
         assert before - free_bytes() >= comm.workspace_bytes
         run_and_verify(comm, on_gpu[:1])
         comm.close()

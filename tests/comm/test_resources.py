@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from collective_cases import KINDS, Case
-from normfuse.comm import connect
+from normfuse.comm import connect, opener
 from oracle import DTYPES
 from ranks import captured
 
@@ -20,7 +20,7 @@ def test_the_workspace_is_at_most_four_tensors_and_64_mib(make_ranks, transport,
     for n in (1, 3, 8, 16):
         for tokens, hidden in [(1, 1), (64, 111), (16384, 7168), (4, 2**20), (2**24, 25)]:
             config = connect.Config(tokens, hidden, dtype, transport, None, None, False)
-            size = connect.WORKSPACE_BYTES[transport](
+            size = opener.WORKSPACE_BYTES[transport](
                 connect.make_settings(config, 0, n, device, 1, 1)
             )
             assert size <= 4 * tokens * hidden * dtype.itemsize + (64 << 20)

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -23,8 +24,8 @@ class Settings(NamedTuple):
     device: torch.device
     timeout: float
     push_limit: int
-    max_sms: int
-    persistent: bool
+    max_sms: int  # that grids are sized for
+    max_blocks: int  # in any grid, or 0
 
 
 class Call(NamedTuple):
@@ -38,6 +39,7 @@ class Call(NamedTuple):
     first: Request
     second: Request
     counts: Sequence[int]  # each rank's rows
+    tag: int = 0
 
     @property
     def rows(self) -> int:
@@ -71,7 +73,7 @@ class Call(NamedTuple):
     def signature(self, *more: object) -> int:
         """63 bits that are equal on ranks that make the same call."""
         widths = [self.x.shape[1], *(part.shape[1] for part, _ in self.dual_parts())]
-        facts = self.op, self.is_plain, self.is_sharded, widths, list(self.counts), more
+        facts = self.op, self.is_plain, self.is_sharded, widths, list(self.counts), self.tag, more
         return int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:8], "little") >> 1
 
 
@@ -81,6 +83,12 @@ class Transport(Protocol):
 
     def failures(self) -> dict[int, int]:
         """The cause for each rank that is known to be at fault. It does not wait for the GPU."""
+
+    def abort(self) -> None:
+        """End this rank's waits, and fail. Any thread may call it."""
+
+    def leaving(self) -> AbstractContextManager[None]:
+        """Meanwhile, a wait for a peer lasts at most LEAVING_TIMEOUT_NS."""
 
 
 def balanced_split(rows: int, ranks: int) -> list[int]:

@@ -2,8 +2,10 @@
 
 import operator
 from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 
 from normfuse.comm.call import Call, Settings, balanced_split
 from normfuse.runtime import checks
@@ -21,6 +23,14 @@ def check_input(x: Tensor, settings: Settings) -> None:
         raise ValueError(
             f"x has width {x.shape[1]}, but the communicator was made for hidden={settings.hidden}"
         )
+
+
+def read_tag(tag: Any) -> int:
+    if not isinstance(tag, int | SymInt | Integral):
+        raise TypeError("tag must be an integer")
+    if not -(2**63) <= tag < 2**63:
+        raise ValueError(f"tag is {tag}, but must fit in 64 bits")
+    return tag if isinstance(tag, SymInt) else int(tag)  # type: ignore[return-value]
 
 
 def split_rows(op: int, x: Tensor, counts: Sequence[int] | None, settings: Settings) -> list[int]:

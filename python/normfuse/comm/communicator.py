@@ -10,7 +10,8 @@ from torch import Tensor
 
 from normfuse.comm.call import Call
 from normfuse.comm.checks import split_rows
-from normfuse.comm.connect import Config, Connection, connect
+from normfuse.comm.connect import Config, connect
+from normfuse.comm.connection import Connection
 from normfuse.comm.endpoint import Endpoint
 from normfuse.comm.options import AllReduceOptions, Counts, GatherOptions, ReduceScatterOptions
 from normfuse.comm.shapes import as_given, as_rows
@@ -34,11 +35,13 @@ class Communicator:
     The sum over ranks is taken in fp32 in rank order and rounded once, and a fused call equals the
     plain one followed by the local norm, bit for bit. A wait that outlasts `timeout` seconds fills
     the outputs with NaN; `check()` and every later call then raise CollectiveError.
+    Calls are matched by position, so give each a `tag`, such as its step: ranks whose tags differ
+    then get that error, and not a wrong sum.
 
     max_tokens, hidden: the most rows and columns, before a scatter or after a gather.
     device: where the tensors will be; by default the current GPU, or the CPU if there is none.
     push_limit: the largest all-reduce, in bytes, that takes the algorithm for few rows.
-    max_sms: the most SMs that a call may occupy.
+    max_sms: the most SMs that a call may occupy, and so the most blocks that it may launch.
     persistent: launch at most one block for each SM, and loop over rows.
     """
 
@@ -72,8 +75,15 @@ class Communicator:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, *exception: object) -> None:
+        if any(each is not None for each in exception):
+            self._endpoint.leave()
+        else:
+            self.close()
+
+    def abort(self) -> None:
+        """End this rank's waits at once, and break the communicator. Any thread may call it."""
+        self._endpoint.abort()
 
     def check(self) -> None:
         """Wait for the device, and raise CollectiveError if any call so far has failed."""
@@ -91,34 +101,35 @@ class Communicator:
             x.shape[1],
         )
 
-    def _plain(self, op: int, x: Tensor, counts: Counts, out: Tensor | None) -> Tensor:
+    def _plain(self, op: int, x: Tensor, counts: Counts, out: Tensor | None, tag: int) -> Tensor:
         counts, shape = self._split(op, x, counts)
         request, result = with_out(_COPY, x, shape, None, out)
-        self._endpoint.submit(Call(op, x, None, None, 0, request, _UNUSED, counts))
+        self._endpoint.submit(Call(op, x, None, None, 0, request, _UNUSED, counts, tag))
         return expect_tensor("out", result)
 
-    def all_reduce(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    def all_reduce(self, x: Tensor, *, out: Tensor | None = None, tag: int = 0) -> Tensor:
         """The sum of every rank's x. `out=x` works in place."""
         shape = expect_tensor("x", x).shape
-        rows = self._plain(
-            constants.ALL_REDUCE, as_rows("x", x, shape), None, as_rows("out", out, shape, True)
-        )
+        rows, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
+        rows = self._plain(constants.ALL_REDUCE, rows, None, target, tag)
         total: Tensor = as_given(rows, out, shape)
         return total
 
     def reduce_scatter(
-        self, x: Tensor, *, counts: Counts = None, out: Tensor | None = None
+        self, x: Tensor, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0
     ) -> Tensor:
         """This rank's rows of the sum. `counts` gives each rank's; by default they are balanced."""
-        return self._plain(constants.REDUCE_SCATTER, x, counts, out)
+        return self._plain(constants.REDUCE_SCATTER, x, counts, out, tag)
 
-    def all_gather(self, x: Tensor, *, counts: Counts = None, out: Tensor | None = None) -> Tensor:
+    def all_gather(
+        self, x: Tensor, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0
+    ) -> Tensor:
         """Every rank's rows, in rank order. `counts` gives each rank's; the default is equal."""
-        return self._plain(constants.ALL_GATHER, x, counts, out)
+        return self._plain(constants.ALL_GATHER, x, counts, out, tag)
 
-    def all_to_all(self, x: Tensor, *, out: Tensor | None = None) -> Tensor:
+    def all_to_all(self, x: Tensor, *, out: Tensor | None = None, tag: int = 0) -> Tensor:
         """Send the r-th of equal chunks of rows to rank r, and return what arrives, in order."""
-        return self._plain(constants.ALL_TO_ALL, x, None, out)
+        return self._plain(constants.ALL_TO_ALL, x, None, out, tag)
 
     def _add_norm(
         self,
@@ -130,6 +141,7 @@ class Communicator:
         out: Tensor | Quantized | None,
         counts: Counts,
         max_sms: int | None,
+        tag: int,
     ) -> Any:
         if add_in is not None and op != constants.REDUCE_SCATTER:
             raise ValueError("add_in must be None except in a reduce-scatter")
@@ -137,7 +149,8 @@ class Communicator:
             raise ValueError("a sharded residual needs an all-reduce and a residual")
         counts, shape = self._split(op, x, counts)
         request, y = with_out(request, x, shape, quant, out, request.residual_out)
-        self._endpoint.submit(Call(op, x, add_in, None, _sms(max_sms), request, _UNUSED, counts))
+        sms = _sms(max_sms)
+        self._endpoint.submit(Call(op, x, add_in, None, sms, request, _UNUSED, counts, tag))
         return y
 
     @overload
@@ -172,6 +185,7 @@ class Communicator:
         pdl: bool = True,
         max_sms: int | None = None,
         hold_dependents: bool = False,
+        tag: int = 0,
     ) -> tuple[Tensor | Quantized, Tensor]:
         """`add_rms_norm` of the sum of every rank's x: (y, residual_out).
 
@@ -192,7 +206,7 @@ class Communicator:
         )  # fmt: skip
         rows, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
         op = constants.ALL_REDUCE
-        y = self._add_norm(op, rows, add_in, request, quant, target, counts, max_sms)
+        y = self._add_norm(op, rows, add_in, request, quant, target, counts, max_sms, tag)
         return as_given(y, out, shape), total if sharded_residual else as_given(total, given, shape)
 
     @overload
@@ -227,6 +241,7 @@ class Communicator:
         pdl: bool = True,
         max_sms: int | None = None,
         hold_dependents: bool = False,
+        tag: int = 0,
     ) -> tuple[Tensor | Quantized, Tensor]:
         """`add_rms_norm` of this rank's rows of the sum, plus `add_in`: (y, residual_out).
 
@@ -239,7 +254,7 @@ class Communicator:
             weight_offset=weight_offset, flags=options,
         )  # fmt: skip
         op = constants.REDUCE_SCATTER
-        return self._add_norm(op, x, add_in, request, quant, out, counts, max_sms), total
+        return self._add_norm(op, x, add_in, request, quant, out, counts, max_sms, tag), total
 
     @overload
     def all_gather_dual_rms_norm(
@@ -274,6 +289,7 @@ class Communicator:
         pdl: bool = True,
         max_sms: int | None = None,
         hold_dependents: bool = False,
+        tag: int = 0,
     ) -> tuple[Tensor, Tensor | Quantized, Tensor | Quantized]:
         """Gather rows of [first | second | rest], and normalise the parts that the weights cover.
 
@@ -289,7 +305,7 @@ class Communicator:
         first, y1 = with_out(first, x, (shape[0], width1), quant, out1)
         second, y2 = with_out(second, x, (shape[0], width2), quant2, out2)
         gathered = x.new_empty(shape) if out is None else out
-        self._endpoint.submit(Call(op, x, None, gathered, sms, first, second, counts))
+        self._endpoint.submit(Call(op, x, None, gathered, sms, first, second, counts, tag))
         return gathered, y1, y2
 
 

@@ -1,35 +1,27 @@
-"""Make a communicator's ranks agree on their settings, a transport and a source of peer memory.
+"""Make a communicator's ranks agree on their settings and a transport."""
 
-A rank that fell back alone would hang the rest, so each step's outcome is shared before the next.
-"""
-
-import socket
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from normfuse.comm import heap, iris, native
-from normfuse.comm.call import Settings, Transport, default_push_limit
+from normfuse.comm import iris, native, survey
+from normfuse.comm.call import Settings, default_push_limit
+from normfuse.comm.connection import Connection, new_order
 from normfuse.comm.distributed import TorchTransport
 from normfuse.comm.errors import CollectiveError
+from normfuse.comm.opener import KERNEL_TRANSPORTS, Opener
 from normfuse.comm.rendezvous import Rendezvous
-from normfuse.runtime import devices
+from normfuse.runtime import backends, devices
 from normfuse.runtime.expect import FLOATS, expect_dtype, expect_integer, expect_number
+from normfuse.runtime.log import warn_once
 from normfuse.spec import constants
 
 TRANSPORTS = ("auto", "native", "iris", "torch")
-WORKSPACE_BYTES = {"native": native.workspace_bytes, "iris": iris.workspace_bytes}
 # Ranks reach a constructor at very different times, so a shorter timeout applies only to calls.
 LEAST_SETUP_TIMEOUT = 30.0
-KERNEL_TRANSPORTS: dict[str, Callable[[Settings, heap.Slab], Transport]] = {
-    "native": native.NativeTransport,
-    "iris": iris.IrisTransport,
-}
+COSTS = {"iris": "compiles kernels on first use", "torch": "is many times slower"}
 
 
 class Config(NamedTuple):
@@ -42,15 +34,6 @@ class Config(NamedTuple):
     push_limit: int | None
     max_sms: int | None
     persistent: bool
-
-
-class Connection(NamedTuple):
-    settings: Settings
-    name: str
-    reason: str
-    transport: Transport
-    slab: heap.Slab | None
-    for_cpu: Transport | None
 
 
 def check_config(config: Config, timeout: float) -> None:
@@ -72,9 +55,9 @@ def make_settings(
 ) -> Settings:
     push_limit = default_push_limit(ranks) if c.push_limit is None else c.push_limit
     limits = c.max_tokens, c.hidden, c.dtype
-    return Settings(
-        rank, ranks, *limits, device, timeout, push_limit, min(c.max_sms or sms, sms), c.persistent
-    )
+    sms = min(c.max_sms or sms, sms)
+    max_blocks = sms if c.persistent else c.max_sms or 0
+    return Settings(rank, ranks, *limits, device, timeout, push_limit, sms, max_blocks)
 
 
 def problems(transport: str, device: torch.device) -> dict[str, str | None]:
@@ -85,29 +68,7 @@ def problems(transport: str, device: torch.device) -> dict[str, str | None]:
     return found
 
 
-def _host() -> str:
-    with suppress(OSError):  # containers on different machines can share a name
-        return socket.gethostname() + Path("/proc/sys/kernel/random/boot_id").read_text()
-    return socket.gethostname()
-
-
-def _report(config: Config, group: dist.ProcessGroup, device: torch.device) -> dict[str, Any]:
-    target = devices.target_of(device)
-    found = problems(config.transport, device)
-    return {
-        "config": {name: str(value) for name, value in config._asdict().items()},
-        "problems": found,
-        "machine": [_host(), target and target.name],
-        "sms": devices.sm_count(device),
-        "gpu": str(torch.cuda.get_device_properties(device).uuid)
-        if device.type == "cuda"
-        else None,
-        "iris_heap": None in found.values() and heap.iris_can_allocate(group, device),
-        "symmetric_slabs": heap.symmetric_slabs_made,
-    }
-
-
-def _expect_agreement(reports: list[dict[str, Any]]) -> None:
+def _expect_agreement(reports: list[survey.Report]) -> None:
     for rank, report in enumerate(reports):
         if "error" in report:
             raise ValueError(f"rank {rank} could not make its communicator: {report['error']}")
@@ -117,55 +78,55 @@ def _expect_agreement(reports: list[dict[str, Any]]) -> None:
             raise ValueError(f"the ranks must agree on {name}, but gave {', '.join(values)}")
 
 
-def _common_problem(name: str, reports: list[dict[str, Any]]) -> str | None:
-    for rank, report in enumerate(reports):
-        if problem := report["problems"].get(name, "it was not asked for, or not allowed"):
-            return f"on rank {rank}, {problem}"
-    if len(reports) > constants.MAX_RANKS:
-        return f"it serves at most {constants.MAX_RANKS} ranks"
-    if any(report["machine"] != reports[0]["machine"] for report in reports):
-        return "it needs one host and one kind of GPU"
-    return None
+def _warn_if_slow(config: Config, connection: Connection, reports: list[survey.Report]) -> None:
+    settings, name = connection.settings, connection.name
+    asked_for = {"jit": "iris", "torch": "torch"}.get(backends.forced_backend(), "native")
+    on_gpu = devices.target_of(settings.device) is not None
+    if config.transport == "auto" and on_gpu and name not in ("native", asked_for):
+        warn_once(
+            f"Falling back to the {name} transport, which {COSTS[name]}: {connection.reason}. "
+            f'To accept that, pass transport="{name}"'
+        )
+    if crowding := survey.crowding(reports, settings.rank):
+        warn_once(crowding)
 
 
-def _allocators(
-    size: int, device: torch.device, group: dist.ProcessGroup, reports: list[dict[str, Any]]
-) -> list[Callable[[], heap.Slab]]:
-    if len(reports) == 1:
-        return [lambda: heap.on_one_device(size, device, 1)[0]]
-
-    def symmetric() -> heap.Slab:
-        if len({report["symmetric_slabs"] for report in reports}) > 1:
-            raise RuntimeError("torch symmetric memory needs ranks that have used it equally often")
-        shares_gpu = len({report["gpu"] for report in reports}) < len(reports)
-        return heap.from_symmetric_memory(size, device, group, shares_gpu)
-
-    if all(report["iris_heap"] for report in reports):
-        return [partial(heap.from_iris, size, device), symmetric]
-    return [symmetric]
-
-
-def _open(
-    name: str,
-    settings: Settings,
-    allocate: Callable[[], heap.Slab],
+def _connect(
+    group: dist.ProcessGroup,
     meeting: Rendezvous,
+    config: Config,
+    device: torch.device | str | int | None,
     timeout: float,
-) -> tuple[Transport, heap.Slab] | str:
-    """The transport, once every rank's workspace is ready; or else what went wrong."""
-    slab, transport, problem = None, None, None
+) -> tuple[Connection, list[survey.Report]]:
+    setup_timeout = LEAST_SETUP_TIMEOUT
     try:
-        slab = allocate()
-        transport = KERNEL_TRANSPORTS[name](settings, slab)
-        devices.synchronize(settings.device)
-    except Exception as error:  # whatever it is, the other ranks must hear of it
-        problem = f"on rank {settings.rank}, peer memory failed ({error})"
-    problem = next(filter(None, meeting.exchange(problem, timeout)), None)
-    if problem is None and transport is not None and slab is not None:
-        return transport, slab
-    if slab is not None:
-        slab.release()
-    return str(problem)
+        check_config(config, timeout)
+        setup_timeout = max(timeout, setup_timeout)
+        device = devices.resolve(device)
+        order = new_order(device)
+        report = survey.report(group, device, problems(config.transport, device))
+        report["config"] = {name: str(value) for name, value in config._asdict().items()}
+    except Exception as error:
+        with suppress(CollectiveError):  # this rank's own fault is the better report
+            meeting.exchange({"error": str(error)}, setup_timeout)
+        raise
+    reports = meeting.exchange(report, setup_timeout)
+    _expect_agreement(reports)
+
+    sms = min(report["sms"] for report in reports)
+    settings = make_settings(config, group.rank(), group.size(), device, timeout, sms)
+    fallback = TorchTransport(settings, group, meeting)
+    opener = Opener(settings, group, meeting, reports, setup_timeout)
+    for name in [name for name in KERNEL_TRANSPORTS if config.transport in ("auto", name)]:
+        if opened := opener.open(name):
+            transport, slab = opened
+            reason = "; ".join([*opener.reasons, f"peer memory from {slab.source}"])
+            return Connection(settings, name, reason, transport, slab, fallback, order), reports
+    reason = "; ".join(opener.reasons) or "it was asked for"
+    if config.transport in KERNEL_TRANSPORTS:
+        raise RuntimeError(f"the {config.transport} transport cannot serve this group; {reason}")
+    is_fallback = config.transport == "auto"
+    return Connection(settings, "torch", reason, fallback, None, None, order, is_fallback), reports
 
 
 def connect(
@@ -179,35 +140,15 @@ def connect(
     group = dist.group.WORLD if group is None else group
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError("group must be a process group that this process belongs to")
-    meeting, setup_timeout = Rendezvous(group), LEAST_SETUP_TIMEOUT
+    meeting = Rendezvous(group)
     try:
-        check_config(config, timeout)
-        setup_timeout = max(timeout, setup_timeout)
-        device = devices.resolve(device)
-        report = _report(config, group, device)
-    except Exception as error:
-        with suppress(CollectiveError):  # this rank's own fault is the better report
-            meeting.exchange({"error": str(error)}, setup_timeout)
+        connection, reports = _connect(group, meeting, config, device, timeout)
+    except (KeyboardInterrupt, SystemExit):
+        meeting.leave()
         raise
-    reports = meeting.exchange(report, setup_timeout)
-    _expect_agreement(reports)
-
-    sms = min(report["sms"] for report in reports)
-    settings = make_settings(config, group.rank(), group.size(), device, timeout, sms)
-    fallback = TorchTransport(settings, group, meeting)
-    reasons: list[str] = []
-    for name in [name for name in KERNEL_TRANSPORTS if config.transport in ("auto", name)]:
-        if problem := _common_problem(name, reports):
-            reasons.append(f"not {name}: {problem}")
-            continue
-        for allocate in _allocators(WORKSPACE_BYTES[name](settings), device, group, reports):
-            opened = _open(name, settings, allocate, meeting, setup_timeout)
-            if not isinstance(opened, str):
-                transport, slab = opened
-                reason = "; ".join([*reasons, f"peer memory from {slab.source}"])
-                return Connection(settings, name, reason, transport, slab, fallback)
-            reasons.append(f"{name} transport: {opened}")
-    reason = "; ".join(reasons) or "it was asked for"
-    if config.transport in KERNEL_TRANSPORTS:
-        raise RuntimeError(f"the {config.transport} transport cannot serve this group; {reason}")
-    return Connection(settings, "torch", reason, fallback, None, None)
+    try:
+        _warn_if_slow(config, connection, reports)
+    except Warning:  # the host has made warnings errors
+        connection.close()
+        raise
+    return connection

@@ -4,17 +4,20 @@ The library only moves bytes. Each owner sums in fp32 in rank order, so the bits
 other transports, and the traffic equals a ring all-reduce's.
 """
 
-from collections.abc import Sequence
-from datetime import timedelta
+import ctypes
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from normfuse.comm import heap
 from normfuse.comm.call import Call, Settings
 from normfuse.comm.checks import check_call
 from normfuse.comm.errors import CollectiveError
 from normfuse.comm.rendezvous import Rendezvous
+from normfuse.comm.waiting import poll
 from normfuse.runtime.eager import run_norms
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import every_ranks_half, local, owners_half
@@ -29,20 +32,45 @@ def _bytes(rows: Tensor) -> Tensor:
 class TorchTransport:
     def __init__(self, settings: Settings, group: dist.ProcessGroup, meeting: Rendezvous) -> None:
         self._settings, self._group, self._meeting = settings, group, meeting
-        pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self._backends = {device_type: backend for device_type, backend in pairs}
+        self._backends = heap.backends_of(group)
         self._failures: dict[int, int] = {}
+        # NCCL operations that may be unfinished, each with an event from just before it.
+        self._queued: list[tuple[torch.cuda.Event, dist.Work]] = []
 
     def failures(self) -> dict[int, int]:
         return self._failures
+
+    def abort(self) -> None:
+        self._failures = self._failures or {self._settings.rank: constants.ABORTED}
+        self._meeting.is_aborted = True
+        self._end_stuck_nccl()
+
+    @contextmanager
+    def leaving(self) -> Iterator[None]:
+        self._end_stuck_nccl()
+        yield
+
+    def _end_stuck_nccl(self) -> None:
+        """Only aborting the whole process group ends one, so each first has its chance."""
+        queued, self._queued = self._queued, []
+        for started, work in queued:
+            poll(started.query)
+            if not poll(work.is_completed, constants.LEAVING_TIMEOUT_NS / 1e9):
+                self._failures = self._failures or {self._settings.rank: constants.ABORTED}
+                self._group.abort()
+                return
 
     def run(self, call: Call) -> None:
         call = check_call(call, self._settings)
         try:
             self._agree(call)
             self._run(call)
-        except CollectiveError as error:
-            self._failures = error.args[0]
+        except BaseException as error:  # whatever it is, the ranks are now out of step
+            if isinstance(error, CollectiveError):
+                self._failures = error.args[0]
+            else:
+                self._meeting.leave()
+                self.abort()
             for output in call.outputs():
                 output.fill_(float("nan"))
             raise
@@ -67,19 +95,34 @@ class TorchTransport:
         incoming = outgoing.new_empty(sum(received), rows.shape[1])
         row_bytes = rows.shape[1] * rows.element_size()
         ins, outs = ([count * row_bytes for count in counts] for counts in (received, sent))
+        tracks = outgoing.is_cuda and not torch.cuda.is_current_stream_capturing()
+        started = torch.cuda.current_stream(outgoing.device).record_event() if tracks else None
         try:
             work = dist.all_to_all_single(
                 _bytes(incoming), _bytes(outgoing), ins, outs, self._group, async_op=True
             )
-            if outgoing.is_cpu:
-                work.wait(timedelta(seconds=self._settings.timeout))
-            else:  # a timeout would make NCCL block the host; its own watchdog bounds this wait
-                work.wait()
+            if started is not None:
+                unfinished = [each for each in self._queued if not each[1].is_completed()]
+                self._queued = [*unfinished, (started, work)]
+            if outgoing.is_cpu or rows.is_cpu:
+                self._await(work)
+            work.wait()  # NCCL only makes the stream wait, which its own watchdog bounds
         except RuntimeError as error:
-            # This raises, with their names, if any ranks are gone.
+            # This raises, with their names, if any ranks are gone or have aborted.
             self._meeting.exchange("still here", 2 * self._settings.timeout)
             raise CollectiveError({self._settings.rank: constants.RANK_MISSING}) from error
         return incoming.to(rows.device)
+
+    def _await(self, work: dist.Work) -> None:
+        """The work's own wait could be neither interrupted nor aborted."""
+        try:
+            poll(lambda: self._meeting.is_aborted or work.is_completed(), self._settings.timeout)
+        finally:
+            if is_stuck := not work.is_completed():
+                # Gloo cannot cancel it, and would wait for it as the group is freed, at exit too.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+        if is_stuck:
+            raise RuntimeError("the rows did not arrive")
 
     def _scatter_sum(self, x: Tensor, counts: Sequence[int]) -> Tensor:
         ranks, own = len(counts), counts[self._settings.rank]

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from normfuse._torch import current_raw_stream, mark_written, needs_operator
 from normfuse.comm.call import Call
-from normfuse.comm.connect import Connection
+from normfuse.comm.checks import read_tag
+from normfuse.comm.connection import Connection, leaving
 from normfuse.comm.errors import CollectiveError
-from normfuse.runtime import checks, devices
+from normfuse.runtime import checks
 from normfuse.runtime.expect import expect_device, expect_tensor
+from normfuse.runtime.log import warn_once
 from normfuse.runtime.request import tensors_of
 from normfuse.spec.operands import FORWARD
 from normfuse.torch_ops import library, schemas
@@ -20,7 +22,6 @@ from normfuse.torch_ops import library, schemas
 # An operator's arguments can name an endpoint only by number.
 _ENDPOINTS: WeakValueDictionary[int, "Endpoint"] = WeakValueDictionary()
 _numbers = count()
-_ABANDONED: list[Connection] = []
 
 
 class Endpoint:
@@ -30,44 +31,41 @@ class Endpoint:
         self._stream: torch.cuda.Stream | None = None
         self._number = next(_numbers)
         _ENDPOINTS[self._number] = self
-        # Each traced call mutates this, so that no compiler reorders calls or drops one.
-        with torch.inference_mode(False):
-            self._order = torch.zeros(1, device=self.settings.device)
+        self._order, self._is_closed = connection.order, False
 
     def _open(self) -> Connection:
-        if self._connection is None:
+        if self._connection is None or self._is_closed:
             raise RuntimeError("the communicator is closed")
         return self._connection
 
-    def _failures(self) -> dict[int, int]:
-        connection = self._open()
-        return connection.transport.failures() or (
-            connection.for_cpu.failures() if connection.for_cpu else {}
-        )
-
     def check(self) -> None:
-        self._open()
-        devices.synchronize(self.settings.device)
-        if failures := self._failures():
+        connection = self._open()
+        connection.wait()
+        if failures := connection.failures():
             raise CollectiveError(failures)
 
+    def abort(self) -> None:
+        if connection := self._connection:
+            connection.abort()
+
     def close(self) -> None:
-        """Needs no barrier: a peer's mapping keeps this rank's memory alive while it reads."""
-        connection, self._connection = self._connection, None
-        while connection is not None and connection.slab is not None:
-            devices.synchronize(connection.settings.device)
-            connection.slab.release()
-            connection = _ABANDONED.pop() if _ABANDONED else None
+        connection, was_closed, self._is_closed = self._connection, self._is_closed, True
+        if connection is not None and not was_closed:
+            try:
+                connection.close()
+            finally:  # only now, since another thread may have to abort the wait
+                self._connection = None
+
+    def leave(self) -> None:
+        """Close after an exception. Calls that can still finish do, as peers may need them."""
+        if connection := self._connection:
+            with leaving():
+                self.close()
+            connection.abort()  # another thread may be waiting on the host
 
     def __del__(self) -> None:
-        if torch is None or self._connection is None or self._connection.slab is None:
-            return
-        # Freed under a running kernel, the workspace would take the context down with it. A graph
-        # capture forbids the wait, so then the next close() frees it.
-        if self.settings.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            _ABANDONED.append(self._connection)
-        else:
-            self.close()
+        if self._connection is not None:
+            self._connection.drop()
 
     def _follow_last_call(self) -> None:
         """Calls run in the order that they are made, even on different streams."""
@@ -80,7 +78,7 @@ class Endpoint:
 
     def run(self, call: Call) -> None:
         connection = self._open()
-        if self._failures():
+        if connection.failures():
             self.check()  # waits, so that the report is whole
         transport = connection.transport
         if connection.slab is not None:
@@ -91,19 +89,26 @@ class Endpoint:
                 transport = connection.for_cpu
             else:
                 expect_device("x", call.x, self.settings.device)
+        elif call.x.is_cuda and self.settings.device.type == "cpu" and connection.is_fallback:
+            warn_once(
+                "GPU tensors take the torch transport, which is many times slower, since their "
+                "communicator was made for the CPU. Give it their device="
+            )
         try:
             transport.run(call)
         except RuntimeError:
             if (
                 transport is connection.transport
                 and connection.slab is not None
-                and self._failures()
+                and connection.failures()
             ):
                 self.check()  # the failure came to light between our look and the object's
             raise
         mark_written(call.outputs())
 
     def submit(self, call: Call) -> None:
+        if type(call.tag) is not int or call.tag:
+            call = call._replace(tag=read_tag(call.tag))
         tensors = *call[1:4], *tensors_of(call.first), *tensors_of(call.second)
         if not needs_operator(*tensors):
             self.run(call)
@@ -116,7 +121,7 @@ class Endpoint:
         library.refuse_gradients("collectives", *tensors)
         requests = *schemas.arguments(first), *schemas.arguments(second)
         tail = schemas.tail_arguments(first, second)
-        _collective(self._order, self._number, *call[:5], call.counts, *requests, *tail)
+        _collective(self._order, self._number, *call[:5], call.counts, *requests, call.tag, *tail)
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -128,14 +133,15 @@ def _run_traced(order: Tensor, number: int, *flat: Any) -> None:
     if number not in _ENDPOINTS:
         raise RuntimeError("the communicator that this graph was traced with no longer exists")
     counts, rest, size = flat[5], flat[6:], schemas.REQUEST_ARGUMENTS
-    first, second = schemas.requests_from([rest[:size], rest[size : 2 * size]], rest[2 * size :])
-    _ENDPOINTS[number].run(Call._make((*flat[:5], first, second, counts)))
+    tag, *tail = rest[2 * size :] or [0]  # the dispatcher leaves off defaults
+    first, second = schemas.requests_from([rest[:size], rest[size : 2 * size]], tail)
+    _ENDPOINTS[number].run(Call._make((*flat[:5], first, second, counts, tag)))
 
 
 _collective = library.define(
     "collective(Tensor(o!) order, int channel, int op, Tensor x, Tensor? add_in, "
     "Tensor(g!)? gathered, int max_sms, SymInt[] counts, "
-    f"{schemas.request('1')}, {schemas.request('2')}{schemas.tail('1', '2')}) -> ()",
+    f"{schemas.request('1')}, {schemas.request('2')}, SymInt tag=0{schemas.tail('1', '2')}) -> ()",
     _run_traced,
     lambda *arguments: None,
 )

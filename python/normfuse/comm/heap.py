@@ -1,7 +1,9 @@
 """Peer memory: one slab on each rank, which every rank can address."""
 
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -12,6 +14,8 @@ from torch import Tensor
 from normfuse._torch import symmetric_memory
 
 ALIGNMENT = 128
+IRIS, SYMMETRIC = "iris", "torch symmetric memory"
+OLDEST_IRIS = "tokenspeed-iris>=0.0.0.post20261013"
 
 
 @dataclass
@@ -25,6 +29,8 @@ class Slab:
 # torch numbers its exchanges of symmetric memory by process, not by group. Ranks that have had
 # different numbers of them wait for each other under different keys, until the store times out.
 symmetric_slabs_made = 0
+# The heaps whose mapping a thread never left, since a peer failed in it.
+stranded: set[str] = set()
 
 
 @cache
@@ -33,30 +39,79 @@ def iris_problem() -> str | None:
     try:
         import iris
     except Exception as error:  # it loads a GPU runtime on import, and fails in many ways
+        if "libamdhip64" in str(error) and not torch.version.hip:  # which it tries last
+            return (
+                "Iris cannot open libcudart.so; link that name to CUDA's libcudart.so.N, in a "
+                "folder on LD_LIBRARY_PATH"
+            )
         return f"Iris cannot be imported ({error}); pip install tokenspeed-iris"
     if not hasattr(iris, "iris"):
         return "the installed `iris` is an unrelated project; pip install tokenspeed-iris"
     return None
 
 
-def iris_can_allocate(group: dist.ProcessGroup, device: torch.device) -> bool:
-    """An Iris heap spans the whole world, and picks each rank's GPU for itself."""
-    return (
-        dist.get_process_group_ranks(group) == list(range(dist.get_world_size()))
-        and device.index == dist.get_rank() % torch.cuda.device_count()
-        and iris_problem() is None
-    )
+def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
+    """The group's backend for each type of device."""
+    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    return {device_type: backend for device_type, backend in pairs}
 
 
-def from_iris(size: int, device: torch.device) -> Slab:
+def iris_heap_problem(group: dist.ProcessGroup, device: torch.device) -> str | None:
+    """Why Iris cannot give this rank its slab, or None if it can."""
+    if dist.get_process_group_ranks(group) != list(range(dist.get_world_size())):
+        return "it serves only the whole world"
+    if (device.index or 0) != dist.get_rank() % torch.cuda.device_count():
+        return "it needs rank r on GPU r % device_count"
+    if dist.get_backend() != "nccl" and "cpu" not in backends_of(group):
+        return 'it needs init_process_group("nccl"), or a backend for the CPU'
+    if problem := iris_problem():
+        return problem
     import iris
 
-    # Its allocator works in powers of two. One slab to a heap keeps every rank's offset equal.
-    heap_size = 1 << (size - 1).bit_length()
-    if "IRIS_LOG_LEVEL" not in os.environ:
-        iris.set_logger_level(iris.ERROR)  # it reports each step of each heap, on every rank
-    with torch.cuda.device(device):
-        context = iris.iris(heap_size=heap_size, allocator_type="vmem_chunked")
+    if not hasattr(iris.Iris, "allocate_symmetric"):
+        return f"this Iris is too old; pip install '{OLDEST_IRIS}'"
+    return None
+
+
+def symmetric_memory_problem(device: torch.device) -> str | None:
+    try:
+        backend = symmetric_memory().get_backend(device)
+    except (ImportError, AttributeError) as error:
+        return f"this torch lacks it ({error})"
+    if backend in ("CUDA", None):
+        return None
+    # Only the whole world could then make a communicator, and no rank could close one alone.
+    return f"its backend is {backend}, whose allocations are collectives; choose its CUDA backend"
+
+
+def bytes_taken(source: str, size: int) -> int:
+    """Iris's allocator works in powers of two."""
+    return 1 << (size - 1).bit_length() if source == IRIS else size
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def from_iris(size: int) -> Slab:
+    """It makes its own choice of GPU the thread's current one."""
+    import iris
+
+    with ExitStack() as stack:
+        if "IRIS_LOG_LEVEL" not in os.environ:  # it reports each step of each heap, on every rank
+            stack.callback(iris.logger.setLevel, iris.logger.level)
+            iris.logger.setLevel(logging.ERROR)
+        # One slab to a heap keeps every rank's offset equal.
+        context = iris.iris(heap_size=bytes_taken(IRIS, size), allocator_type="vmem_chunked")
         local, addresses = context.allocate_symmetric(size, dtype=torch.uint8)
 
     def release() -> None:  # it holds the context, which frees the heap if it is collected
@@ -64,21 +119,25 @@ def from_iris(size: int, device: torch.device) -> Slab:
         # The collector would close it again, and the wait in that would ruin a graph capture.
         context.heap.close = lambda: None
 
-    return Slab("iris", local, addresses.tolist(), release)
+    return Slab(IRIS, local, addresses.tolist(), release)
 
 
-def from_symmetric_memory(
-    size: int, device: torch.device, group: dist.ProcessGroup, shares_gpu: bool
-) -> Slab:
-    global symmetric_slabs_made
-    if shares_gpu:
-        os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
-    allocate, rendezvous = symmetric_memory()
+def allocate_symmetric(size: int, device: torch.device) -> Tensor:
+    """The first half of a slab. It needs no other rank, so a failure here strands none."""
     with torch.cuda.device(device):
-        local = allocate((size,), (1,), torch.uint8, device)
+        local: Tensor = symmetric_memory().empty_strided((size,), (1,), torch.uint8, device)
+    return local
+
+
+def map_symmetric(local: Tensor, group: dist.ProcessGroup, indices_repeat: bool) -> Slab:
+    """torch tells GPUs apart by index, which is 0 for all if each rank sees only its own."""
+    global symmetric_slabs_made
+    with ExitStack() as stack:
+        if indices_repeat:  # only for now: while it is set, torch gives nobody multicast
+            stack.enter_context(_variable("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1"))
         symmetric_slabs_made += 1
-        held = [rendezvous(local, group)]
-    return Slab("torch symmetric memory", local, list(held[0].buffer_ptrs), held.clear)
+        held = [symmetric_memory().rendezvous(local, group)]
+    return Slab(SYMMETRIC, local, list(held[0].buffer_ptrs), held.clear)
 
 
 def on_one_device(size: int, device: torch.device, ranks: int) -> list[Slab]:

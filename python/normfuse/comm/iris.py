@@ -31,7 +31,7 @@ def problem(device: torch.device) -> str | None:
     if devices.target_of(device) is None:
         return f"the kernels do not run on {device.type} tensors"
     if find_spec("triton") is None:
-        return "Triton is not installed"
+        return "Triton is not installed; pip install triton"
     return heap.iris_problem()
 
 
@@ -62,8 +62,9 @@ def _job(x: Tensor, request: Request) -> Job:
 
 class IrisTransport:
     def __init__(self, settings: Settings, slab: heap.Slab) -> None:
-        self._settings, self._status = settings, Status(settings.device)
-        self.failures = self._status.failures
+        self._settings, self._status = settings, Status(settings)
+        self.failures, self.abort = self._status.failures, self._status.abort
+        self.leaving = self._status.leaving
         self._control = slab.local[: layout.CONTROL_BYTES].zero_()
         slots = slab.local[layout.CONTROL_BYTES : workspace_bytes(settings)]
         self._slots = slots.view(settings.dtype).view(SLOTS, -1)
@@ -72,9 +73,8 @@ class IrisTransport:
 
     def _programs(self, call: Call) -> int:
         s = self._settings
-        sms = min(call.max_sms or s.max_sms, s.max_sms)
-        capped = s.persistent or sms < devices.sm_count(s.device)
-        return max(1, min(call.rows, sms if capped else layout.MAX_PROGRAMS))
+        limit = min(call.max_sms, s.max_sms) or s.max_blocks or layout.MAX_PROGRAMS
+        return max(1, min(call.rows, limit, layout.MAX_PROGRAMS))
 
     def _jobs(self, call: Call, staging: Tensor) -> tuple[Tensor, list[Job], Job | None]:
         """(the tensor that takes the arriving rows, the jobs to run on it, an owner's job)"""

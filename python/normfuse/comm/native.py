@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import tvm_ffi
 
 from normfuse.comm.call import Call, Settings
 from normfuse.comm.checks import check_call
@@ -21,11 +20,11 @@ def problem(device: torch.device) -> str | None:
         return choice.reason
     if not objects.manifest()[target.name]["collectives"]:
         return "this install of normfuse was built with NORMFUSE_NATIVE=OFF"
-    return None
+    return objects.driver_problem(device)
 
 
 def _limits(s: Settings) -> tuple[Any, ...]:
-    return s.ranks, s.max_tokens, s.hidden, tvm_ffi.dtype(str(s.dtype).removeprefix("torch."))
+    return s.ranks, s.max_tokens, s.hidden, objects.ffi_dtype(s.dtype)
 
 
 def workspace_bytes(settings: Settings) -> int:
@@ -34,28 +33,31 @@ def workspace_bytes(settings: Settings) -> int:
 
 class NativeTransport:
     def __init__(self, settings: Settings, slab: Slab) -> None:
-        module, status = objects.require(), Status(settings.device)
-        self._settings, self.failures = settings, status.failures
+        module, status = objects.require(), Status(settings)
+        self._settings = settings
+        self.failures, self.abort, self.leaving = status.failures, status.abort, status.leaving
         module.init_workspace(slab.local, *_limits(settings))
         self._launch = module.make_communicator(
             objects.ffi_device(settings.device),
             *_limits(settings),
             settings.rank,
             settings.timeout,
-            settings.max_sms,
+            settings.max_blocks,
             settings.push_limit,
             status.address,
             *slab.addresses,
+            "sms",
+            settings.max_sms,
         )
 
     def run(self, call: Call) -> None:
         counts = () if call.op == constants.ALL_TO_ALL else call.counts
-        s = self._settings
-        max_sms = call.max_sms or (s.max_sms if s.persistent else 0)
         requests = call.first[:POSITIONAL] + call.second[:POSITIONAL]
         tail = tail_of(call.first, "1") + tail_of(call.second, "2")
+        if call.tag:
+            tail += "tag", call.tag
         try:
-            self._launch(*call[:4], max_sms, *requests, *counts, *tail)
+            self._launch(*call[:5], *requests, *counts, *tail)
         except Exception:
             check_call(call, self._settings)  # some bad input fails on its way into the FFI
             raise

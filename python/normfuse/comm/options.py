@@ -14,6 +14,7 @@ Counts = Sequence[int] | None
 class LaunchOptions(TypedDict, total=False):
     max_sms: int | None
     hold_dependents: bool
+    tag: int
 
 
 class FusedOptions(AddOptions, LaunchOptions, total=False):
