@@ -5,7 +5,7 @@ import torch
 
 import normfuse
 from normfuse import Fp8, Quantized, add_rms_norm_fp8, dual_rms_norm_fp8, rms_norm_fp8
-from oracle import DTYPES, assert_norm, assert_quantized, assert_same_bits, randn
+from oracle import DTYPES, assert_norm, assert_quantized, assert_same_bits, bits, randn
 
 RECIPES = {
     "block": Fp8(),
@@ -115,3 +115,41 @@ def test_no_rows(device):
 def test_gradients_are_not_dropped(device):
     with pytest.raises(RuntimeError, match="FP8 outputs don't support automatic differentiation"):
         rms_norm_fp8(randn(2, 128, device=device).requires_grad_())
+
+
+@pytest.fixture
+def leftovers(monkeypatch):
+    """Makes torch fill each new tensor with NaN, as the worst that freed memory could hold."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def assert_zero_padding(scales):
+    rows, groups = scales.shape
+    padded = scales.as_strided((groups, -(-rows // 4) * 4), (scales.stride(1), 1))
+    assert (padded[:, :rows] > 0).all() and not bits(padded[:, rows:]).any()
+
+
+@pytest.mark.parametrize("rows", [1, 4, 7])
+def test_block_scales_are_padded_with_zeros(device, group, leftovers, rows):
+    x, weight = randn(rows, 256, device=device), randn(128, device=device)
+    results = [rms_norm_fp8(x), add_rms_norm_fp8(x, x)[0], rms_norm_fp8(x, out=rms_norm_fp8(x))]
+    results += dual_rms_norm_fp8(x, None, x, None, quant2=Fp8())
+    settings = {"max_tokens": rows, "hidden": 256, "device": device, "transport": "torch"}
+    with normfuse.Communicator(group, **settings) as comm:
+        results += [comm.all_reduce_rms_norm(x, x, None, quant=Fp8())[0]]
+        results += [comm.reduce_scatter_rms_norm(x, x, None, quant=Fp8())[0]]
+        results += [comm.all_gather_dual_rms_norm(x, weight, weight, quant=Fp8())[1]]
+    for result in results:
+        assert_zero_padding(result.scales)
+
+
+def test_one_compiled_graph_pads_any_row_count_with_zeros(use_backend, leftovers):
+    device = use_backend("aot")
+    torch.compiler.reset()
+    compiled = torch.compile(rms_norm_fp8, backend="aot_eager", dynamic=True, fullgraph=True)
+    for rows in (8, 5, 2):
+        with torch.compiler.set_stance("default" if rows == 8 else "fail_on_recompile"):
+            assert_zero_padding(compiled(randn(rows, 256, device=device)).scales)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from normfuse.runtime import devices
@@ -21,7 +22,7 @@ class Fp8:
         fp32 tensor.
     power_of_two: round each computed scale up to a power of two before quantising.
     row_major: lay block scales out row by row. By default their strides are
-        `(1, rows rounded up to 4)`, as GEMMs take them.
+        `(1, rows rounded up to 4)`, as GEMMs take them, and the padding is zeros.
     e5m2: give e5m2 in place of e4m3, with a static scale.
     keep_unquantized: write y as well.
     """
@@ -49,6 +50,15 @@ class Quantized(NamedTuple):
 Output = Tensor | Literal[False] | None
 
 
+def _has_no_padding(rows: int) -> bool:
+    """A traced row count may stand for any, and a test of it would tie the graph to the answer."""
+    if torch.compiler.is_compiling() or isinstance(rows, torch.SymInt):
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+        return statically_known_true(rows % 4 == 0)
+    return rows % 4 == 0
+
+
 def _new_scales(format: formats.Format, row_major: bool, x: Tensor, shape: Sequence[int]) -> Tensor:
     rows = 1
     for size in shape[:-1]:
@@ -56,7 +66,9 @@ def _new_scales(format: formats.Format, row_major: bool, x: Tensor, shape: Seque
     groups, dtype = format.groups_in(shape[-1]), devices.DTYPES[format.scale]
     if row_major or format.layout == "row-major":
         return x.new_empty((rows, groups), dtype=dtype)
-    return x.new_empty((groups, (rows + 3) // 4 * 4), dtype=dtype).t()[:rows]
+    # GEMMs read the padding, and the kernels do not write it.
+    new = x.new_empty if _has_no_padding(rows) else x.new_zeros
+    return new((groups, (rows + 3) // 4 * 4), dtype=dtype).t()[:rows]
 
 
 def expect_quant(quant: object) -> Fp8:
