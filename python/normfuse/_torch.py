@@ -48,36 +48,47 @@ empty_on_current_gpu: Callable[..., Tensor] = _private(
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
     True,
 )
+# It holds up the current stream for that many cycles.
+spin_gpu: Callable[[int], None] = _private("cuda._sleep", lambda cycles: None, True)
 
 _is_compiling = torch.compiler.is_dynamo_compiling  # other tracers show as dispatch modes
 _is_grad_enabled = torch.is_grad_enabled
-_USUAL = {Tensor, torch.nn.Parameter, type(None), bool}  # False leaves an output out
+_USUAL = {Tensor, torch.nn.Parameter}
 
 
-def _has_wrapper(*values: object) -> bool:
-    """A subclass with a dispatch of its own may have no data. Engines make others just to label
-    weights, and those are remembered as usual."""
+def _any_unusual(*values: Any) -> bool:
+    """Might the memory of any of these not hold its values? DLPack drops a lazy negation, and a
+    subclass with a dispatch of its own may have no data. Engines make other subclasses just to
+    label weights, and those are remembered as usual."""
     for value in values:
-        if value is not None and type(value) not in _USUAL:
+        if value is None or value is False:  # False leaves an output out
+            continue
+        if type(value) not in _USUAL:
             if getattr(type(value), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__:
                 return True
             _USUAL.add(type(value))
+        if value.is_neg():
+            return True
     return False
 
 
-def needs_operator(
-    x: object, a: object, b: object, c: object = None, d: object = None, *more: object
-) -> bool:
-    """Must this call be seen by a compiler, a tensor subclass, a dispatch mode or autograd?
+def needs_operator(x: Any, a: Any, b: Any, c: Any = None, d: Any = None, *more: Any) -> bool:
+    """Must this call be seen by a compiler, an unusual tensor, a dispatch mode or autograd?
 
-    The first tensors have names, since a loop over them would cost every call 0.2 us.
+    The first tensors have names, since a loop over them would cost every call 0.2 us. In place,
+    c is x and d is a, and neither needs a second look.
     """
-    if _is_compiling() or type(x) is not Tensor:
+    if _is_compiling() or type(x) is not Tensor or x.is_neg():
         return True
-    usual = type(a) in _USUAL and type(b) in _USUAL and type(c) in _USUAL and type(d) in _USUAL
+    usual = (
+        (a is None or (type(a) in _USUAL and not a.is_neg()))
+        and (b is None or b is x or (type(b) in _USUAL and not b.is_neg()))
+        and (c is None or c is x or (type(c) in _USUAL and not c.is_neg()))
+        and (d is None or d is a or d is False or (type(d) in _USUAL and not d.is_neg()))
+    )
     return (
-        (not usual and _has_wrapper(a, b, c, d))
-        or (_has_wrapper(*more) if more else False)
+        (not usual and _any_unusual(a, b, c, d))
+        or (_any_unusual(*more) if more else False)
         or (_is_grad_enabled() and _any_requires_grad(x, a, b, c, d, *more))
         or _dispatch_modes() > 0
         or _is_jit_tracing()

@@ -202,6 +202,7 @@ def dual_rms_norm(
     if (
         not is_plain
         or needs_operator(x1, weight1, out1, weight2, out2)
+        or x2.is_neg()
         or (x2.requires_grad and is_grad_enabled())
     ):
         first = Request(weight=weight1, eps=eps, weight_offset=weight_offset, flags=flags)

@@ -19,6 +19,7 @@ from normfuse.spec.operands import FORWARD
 from normfuse.torch_ops import schemas
 
 LIBRARY = torch.library.Library("normfuse", "DEF")
+_HAVE_DATA = {Tensor, torch.nn.Parameter}
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -44,9 +45,40 @@ def refuse_gradients(what: str, *tensors: Tensor | None) -> None:
         )
 
 
+def _on_plain_memory(schema: str, real: Any) -> Any:
+    """`real`, given only tensors whose memory holds their values, which is all that DLPack sees."""
+    parameters = schemas.parameters(schema)
+
+    def plain(index: int, arguments: Sequence[Any]) -> Tensor:
+        tensor: Tensor = arguments[index]
+        name, is_written = parameters[index]
+        if not any(
+            isinstance(value, Tensor) and other.endswith("2")
+            for (other, _), value in zip(parameters, arguments, strict=False)
+        ):
+            name = name.removesuffix("1")  # a collective with one request
+        checks.read_tensor(name, tensor, is_real=True)
+        if is_written and tensor.is_neg():
+            raise ValueError(
+                f"{name} is a lazily negated view, such as z.conj().imag, but an output cannot be"
+            )
+        return tensor.resolve_neg()
+
+    def kernel(*arguments: Any) -> Any:
+        given = list(arguments)
+        for index, value in enumerate(arguments):
+            if isinstance(value, Tensor) and (type(value) not in _HAVE_DATA or value.is_neg()):
+                given[index] = plain(index, arguments)
+        return real(*given)
+
+    return kernel
+
+
 def define(schema: str, real: Any, fake: Any) -> Any:
     name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, _on_plain_memory(schema, real), "CompositeExplicitAutograd")
+    # torch's own handling takes an operator that writes a tensor to return it, which ours do not.
+    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(f"normfuse::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.normfuse, name).default
 

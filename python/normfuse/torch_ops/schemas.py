@@ -33,6 +33,12 @@ def tail(*suffixes: str) -> str:
     return "".join(f", {_argument(row, suffix)}" for row in FORWARD.named for suffix in suffixes)
 
 
+def parameters(schema: str) -> list[tuple[str, bool]]:
+    """The name of each of an operator's parameters, and whether it is written."""
+    declarations = schema[schema.index("(") + 1 : schema.index(") ->")].split(", ")
+    return [(one.split()[-1].partition("=")[0], "!" in one) for one in declarations]
+
+
 def arguments(r: Request) -> tuple[Any, ...]:
     if computes_scales(r):
         return (*r[:POSITIONAL], None)
