@@ -23,6 +23,17 @@ from normfuse.spec import flags, operands
 
 
 @triton.jit
+def rounded_product(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """a * b, for a product that is then added to something."""
+    if S.fuses_pairs:
+        return tl.inline_asm_elementwise(
+            "mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1
+        )
+    else:
+        return a * b
+
+
+@triton.jit
 def tree_sum(terms: tl.tensor, WARP_COLUMNS: tl.constexpr) -> tl.tensor:
     """Sum each row by adding neighbours, level by level: no tile or padding alters that order."""
     for level in tl.static_range(20):
@@ -42,12 +53,22 @@ def tree_sum(terms: tl.tensor, WARP_COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def round_if(wanted: tl.tensor, values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(values: tl.tensor, dtype: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    if S.amd and dtype == tl.float16:
+        # Without this barrier, the multiplication before would fuse with the conversion.
+        values = tl.inline_asm_elementwise("", "=v,0", [values], tl.float32, True, 1)
+    return values.to(dtype)
+
+
+@triton.jit
+def round_if(
+    wanted: tl.tensor, values: tl.tensor, dtype: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
     if dtype != tl.float32:
         if wanted:
             # The barrier keeps this a branch. As a select, the conversions cost 0.14 us a call.
             tl.debug_barrier()
-            values = values.to(dtype).to(tl.float32)
+            values = round_to(values, dtype, S).to(tl.float32)
     return values
 
 
@@ -82,10 +103,11 @@ def stage_add(
         u = tl.fma(x.to(tl.float32), job.multiplier, residual.to(tl.float32))
         if STORE:
             target = address(job.residual_out, place, columns, S)
-            tl.store(target, u.to(residual.dtype), mask & has(job, operands.HAS.residual_out))
+            rounded = round_to(u, residual.dtype, S)
+            tl.store(target, rounded, mask & has(job, operands.HAS.residual_out))
     else:
         u = x.to(tl.float32) * job.multiplier
-    return round_if(has(job, flags.ROUND_SUM), u, residual.dtype)
+    return round_if(has(job, flags.ROUND_SUM), u, residual.dtype, S)
 
 
 @triton.jit
@@ -100,13 +122,14 @@ def stage_norm(u: tl.tensor, rstd: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def stage_weight(job: tl.tuple, n: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    return round_if(has(job, flags.ROUND_BEFORE_WEIGHT), n, job.x.data.dtype.element_ty) * weight
+def stage_weight(job: tl.tuple, n: tl.tensor, weight: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    wanted = has(job, flags.ROUND_BEFORE_WEIGHT)
+    return round_if(wanted, n, job.x.data.dtype.element_ty, S) * weight
 
 
 @triton.jit
-def stage_round(job: tl.tuple, y: tl.tensor) -> tl.tensor:
-    return y.to(job.x.data.dtype.element_ty)
+def stage_round(job: tl.tuple, y: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return round_to(y, job.x.data.dtype.element_ty, S)
 
 
 @triton.jit
@@ -121,8 +144,8 @@ def result(
     S: tl.constexpr,
 ) -> tl.tensor:
     """The stages between the sum of squares and the quantiser."""
-    y = stage_weight(job, stage_norm(u, rstd), weight)
-    return stage_round(job, y)
+    y = stage_weight(job, stage_norm(u, rstd), weight, S)
+    return stage_round(job, y, S)
 
 
 @triton.jit
@@ -140,7 +163,7 @@ def finish_resident(job: tl.tuple, place: tl.tuple, live: tl.tensor, S: tl.const
     # Without this, ptxas starts the weight's load only once x is in: a second trip to the L2.
     tl.debug_barrier()
     u = stage_add(job, inputs, place, columns, mask, True, S)
-    rstd = inverse_rms(job, tree_sum(u * u, S.warp_columns))
+    rstd = inverse_rms(job, tree_sum(rounded_product(u, u, S), S.warp_columns))
     y = result(job, u, rstd, weight_factor(job, weight, S), place, columns, mask, S)
     release_dependents(S)
     tl.store(address(job.out, place, columns, S), y, mask & has(job, operands.HAS.out))
@@ -176,7 +199,8 @@ def finish_looping(job: tl.tuple, place: tl.tuple, live: tl.tensor, S: tl.conste
     sums = tl.full((S.rows, S.max_chunks), 0, tl.float32)
     for start in range(0, job.width, S.columns):
         u, columns, mask = chunk_sum(job, place, start, live, False, S)
-        sums = tl.where(chunks == start // S.columns, tree_sum(u * u, S.warp_columns), sums)
+        squares = rounded_product(u, u, S)
+        sums = tl.where(chunks == start // S.columns, tree_sum(squares, S.warp_columns), sums)
     rstd = inverse_rms(job, tree_sum(sums, 32))
 
     if S.stages.quantize:

@@ -51,6 +51,14 @@ def fp8_bits(values: tl.tensor, E5M2: tl.constexpr, S: tl.constexpr) -> tl.tenso
             "v_cvt_pk_bf8_f32 $0, $1, $1" if E5M2 else "v_cvt_pk_fp8_f32 $0, $1, $1"
         )
         return tl.inline_asm_elementwise(code, "=v,v", [values], tl.int32, True, 1).to(tl.uint8)
+    elif S.casts_fp8_twice:
+        # The instruction puts its first source in the upper byte.
+        convert: tl.constexpr = "cvt.rn.satfinite." + ("e5m2x2.f32" if E5M2 else "e4m3x2.f32")
+        four: tl.constexpr = (
+            f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; "
+            "mov.b32 $0, {low, high}; }"
+        )
+        return tl.inline_asm_elementwise(four, "=r,f,f,f,f", [values], tl.uint8, True, 4)
     else:
         return values.to(tl.float8e5 if E5M2 else tl.float8e4nv).to(tl.uint8, bitcast=True)
 

@@ -29,6 +29,8 @@ class Setup:
     pipeline_depth: int
     pdl: bool
     amd: bool
+    fuses_pairs: bool  # ptxas fuses a packed multiply and add, even when told to fuse nothing
+    casts_fp8_twice: bool  # Triton's cast truncates to fp16 first
     constants_digest: str
 
 
@@ -68,5 +70,7 @@ def setup(variant: Variant, target: Target) -> Setup:
         pipeline_depth=_pipeline_depth(variant, target),
         pdl=target.pdl,
         amd=target.amd,
+        fuses_pairs=target.capability >= 100,
+        casts_fp8_twice=target.name == "sm_89",
         constants_digest=_constants_digest(),
     )
