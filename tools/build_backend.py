@@ -23,6 +23,8 @@ def _is_off(name: str, settings: Settings) -> bool:
 
 
 def missing_nvcc(archs: list[str]) -> list[str]:
+    for arch in filter(toolchains.chosen_compiler, archs):
+        toolchains.require_compiler(arch)  # the build would not use another, so fetch none
     lacks = any(arch.startswith("sm_") and not toolchains.find_compiler(arch) for arch in archs)
     return [NVCC] if lacks else []
 

@@ -1,12 +1,15 @@
 """Find the GPUs to build for, and their compilers. It runs before anything has been installed."""
 
+import argparse
 import os
 import re
 import shutil
 import subprocess
 import sys
 
-SUPPORTED = re.compile(r"sm_([89]\d|1\d\d)|gfx942|gfx950")
+import spec_only  # noqa: F401
+
+from normfuse.spec.targets import BUILDABLE, RELEASED
 
 
 def _output_of(*command: str) -> str:
@@ -20,15 +23,15 @@ def local_gpus() -> list[str]:
     capabilities = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     names = [f"sm_{line.replace('.', '')}" for line in capabilities.split()]
     names += _output_of("rocm_agent_enumerator").split()
-    return [name for name in dict.fromkeys(names) if SUPPORTED.fullmatch(name)]
+    return [name for name in dict.fromkeys(names) if name in BUILDABLE]
 
 
 def architectures(listed: str) -> list[str]:
     """Those listed, else this machine's, else sm_90."""
     names = re.findall(r"[^\s,;]+", listed) or local_gpus() or ["sm_90"]
     for name in names:
-        if not SUPPORTED.fullmatch(name):
-            sys.exit(f"NORMFUSE_ARCHS names {name}, but takes sm_80 and later, gfx942 and gfx950")
+        if name not in BUILDABLE:
+            sys.exit(f"NORMFUSE_ARCHS names {name}, but takes only {', '.join(BUILDABLE)}")
     return list(dict.fromkeys(names))
 
 
@@ -43,10 +46,14 @@ def _variable(arch: str) -> str:
     return "NORMFUSE_HIP_CLANG" if arch.startswith("gfx") else "NORMFUSE_NVCC"
 
 
+def chosen_compiler(arch: str) -> str | None:
+    return os.environ.get(_variable(arch))
+
+
 def find_compiler(arch: str) -> str | None:
     """An explicit choice, else the system's compiler, else (for nvcc) the one from PyPI."""
-    if chosen := os.environ.get(_variable(arch)):
-        return shutil.which(chosen)
+    if chosen := chosen_compiler(arch):
+        return shutil.which(chosen) if _serves(chosen, arch) else None
     if arch.startswith("gfx"):
         candidates = ["/opt/rocm/llvm/bin/clang++", "clang++"]
     else:
@@ -58,13 +65,18 @@ def find_compiler(arch: str) -> str | None:
 def require_compiler(arch: str) -> str:
     compiler = find_compiler(arch)
     if compiler is None:
-        needed = "clang 20" if arch.startswith("gfx") else "nvcc 12.4"
+        nvcc = "nvcc 12.4 or later, with it in `nvcc --list-gpu-code`"
+        needed = "clang 20 or later" if arch.startswith("gfx") else nvcc
+        if chosen := chosen_compiler(arch):
+            needed += f", which {chosen} is not"
         sys.exit(
-            f"{arch} needs {needed} or later. Set {_variable(arch)} to its path, or set "
+            f"{arch} needs {needed}. Set {_variable(arch)} to its path, or set "
             "NORMFUSE_NATIVE=OFF to build without the native collectives."
         )
     return compiler
 
 
 if __name__ == "__main__":
-    print(",".join(local_gpus()))
+    parser = argparse.ArgumentParser(description="Print this machine's GPU architectures.")
+    parser.add_argument("--released", action="store_true", help="the release wheel's instead")
+    print(",".join(RELEASED if parser.parse_args().released else local_gpus()))

@@ -1,9 +1,16 @@
 """Which compilers the build asks pip for, and which it picks."""
 
 import importlib
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from normfuse.spec.targets import BUILDABLE, RELEASED
+
+TOOLS = Path(__file__).parents[2] / "tools"
 
 
 @pytest.fixture
@@ -52,8 +59,47 @@ def test_the_systems_nvcc_comes_before_pips(backend, tmp_path):
     assert backend.toolchains.find_compiler("sm_90") == "nvcc"
 
 
-def test_what_cannot_be_built_is_named(backend):
-    with pytest.raises(SystemExit, match="names sm_75, but takes sm_80 and later"):
-        backend.toolchains.architectures("sm_90,sm_75")
+@pytest.mark.parametrize("native", ["ON", "OFF"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_88", "sm_95", "sm_110", "sm_100a", "gfx90a"])
+def test_what_cannot_be_built_is_refused_before_anything_is_fetched(backend, arch, native):
+    with pytest.raises(SystemExit, match=f"names {arch}, but takes only sm_80, sm_86, .*, gfx950"):
+        wanted(backend, ARCHS=f"sm_90,{arch}", NATIVE=native)
+
+
+def test_a_build_by_cmake_refuses_it_before_compiling_any_kernel(tmp_path):
+    options = "--version=0", "--archs=sm_90,sm_110", "--no-native"
+    command = [sys.executable, TOOLS / "compile_kernels.py", tmp_path, *options]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1 and "names sm_110, but takes only" in result.stderr
+    assert not result.stdout and not list(tmp_path.iterdir())
+
+
+def test_what_is_not_released_can_still_be_built():
+    """test_rounding.py compiles for the others."""
+    script = """
+import sys, triton_images
+from normfuse.spec import targets, variants
+variant = variants.choose("forward", "bf16", None, 128, True)
+for name in sys.argv[1:]:
+    sys.stdout.buffer.write(triton_images.image(variant, targets.target(name)).binary)
+"""
+    import cubins
+
+    others = [name for name in BUILDABLE if name not in RELEASED]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-c", script, *others]
+    images = subprocess.check_output(command, cwd=TOOLS, env=environment)
+    assert [cubin.arch for cubin in cubins.cubins_in(images)] == others
+
+
+def test_a_chosen_nvcc_that_does_not_know_the_gpu_is_refused(backend, monkeypatch, tmp_path):
+    put_nvcc(tmp_path / "old/nvcc", "12.4")
+    monkeypatch.setenv("NORMFUSE_NVCC", str(tmp_path / "old/nvcc"))
+    assert wanted(backend, ARCHS="sm_90") == ["triton", "apache"]
+    with pytest.raises(SystemExit, match=r"sm_103 needs nvcc .* which .*old/nvcc is not"):
+        wanted(backend, ARCHS="sm_90,sm_103")
+
+
+def test_a_missing_compiler_is_named(backend):
     with pytest.raises(SystemExit, match=r"sm_90 needs nvcc .* NORMFUSE_NVCC"):
         backend.toolchains.require_compiler("sm_90")

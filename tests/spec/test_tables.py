@@ -57,9 +57,10 @@ def test_what_every_native_call_reads_is_in_the_first_64_bytes():
 
 
 def test_a_gpu_with_no_row_can_do_what_the_one_before_it_can():
-    assert target("sm_103").clusters and target("sm_103").shared_kib == 99
-    assert target("sm_87").is_prebuilt and not target("sm_87").fp8
-    assert not target("sm_75").is_prebuilt and not target("gfx90a").is_prebuilt
+    assert target("sm_110").clusters and target("sm_110").shared_kib == 99
+    assert not target("sm_88").fp8
+    for name in ("sm_75", "sm_88", "sm_95", "sm_110", "sm_130", "gfx90a"):
+        assert not target(name).is_prebuilt and not target(name).is_released
     assert target("gfx90a").lanes == 64
 
 

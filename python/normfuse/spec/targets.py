@@ -12,6 +12,7 @@ class Target(NamedTuple):
     clusters: bool = False
     pdl: bool = False
     is_prebuilt: bool = True  # can the build make images for it?
+    is_released: bool = True  # does the release wheel have them?
     arch_suffix: str = ""  # for nvcc; "a" would allow instructions that no later GPU has
 
     @property
@@ -23,22 +24,30 @@ class Target(NamedTuple):
         return 0 if self.amd else int(self.name.removeprefix("sm_"))
 
 
-# NVIDIA's rows go from old to new.
+# All that can be built: the Triton that the build pins compiles for no other NVIDIA GPU from sm_80
+# on. NVIDIA's rows go in order of their numbers.
 TARGETS = (
     Target("sm_80", shared_kib=163),
     Target("sm_86"),
+    Target("sm_87", shared_kib=163, is_released=False),
     Target("sm_89", fp8=True),
     Target("sm_90", shared_kib=227, fp8=True, clusters=True, pdl=True),
     Target("sm_100", shared_kib=227, fp8=True, clusters=True, pdl=True),
+    Target("sm_101", shared_kib=227, fp8=True, clusters=True, pdl=True, is_released=False),
+    Target("sm_103", shared_kib=227, fp8=True, clusters=True, pdl=True),
     Target("sm_120", fp8=True, clusters=True, pdl=True),
+    Target("sm_121", fp8=True, clusters=True, pdl=True),
     Target("gfx942", lanes=64, shared_kib=64, fp8=True, fnuz=True),
     Target("gfx950", lanes=64, shared_kib=160, fp8=True),
 )
+BUILDABLE = tuple(row.name for row in TARGETS)
+RELEASED = tuple(row.name for row in TARGETS if row.is_released)
 
 
 def target(name: str) -> Target:
-    """An NVIDIA GPU with no row can do what the last one before it can, in 99 KiB."""
-    unknown = Target(name, lanes=64 if name.startswith("gfx9") else 32, is_prebuilt=False)
+    """An NVIDIA GPU with no row can do what the last one before it can, in 99 KiB, by JIT."""
+    unknown = Target(name, lanes=64 if name.startswith("gfx9") else 32)
     older = [row for row in TARGETS if 0 < row.capability < unknown.capability]
     heir = older[-1]._replace(name=name, shared_kib=99, arch_suffix="") if older else unknown
+    heir = heir._replace(is_prebuilt=False, is_released=False)
     return next((row for row in TARGETS if row.name == name), heir)
