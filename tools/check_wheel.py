@@ -1,4 +1,4 @@
-"""Check a release wheel: its size, its contents, and that its object loads with no GPU."""
+"""Check a release wheel, with no GPU: its size, contents and drivers, and that its object loads."""
 
 import argparse
 import json
@@ -9,10 +9,12 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import cubins
 import toolchains
 import tvm_ffi
 
 MAX_BYTES = 30_000_000
+OLDEST_DRIVER = 12  # its CUDA's major version
 CONTENTS = (
     "normfuse/py.typed",
     "normfuse/include/normfuse/normfuse.h",
@@ -40,6 +42,8 @@ def problems(wheel: Path, archs: list[str], folder: Path) -> Iterator[str]:
     for arch in archs:
         if not manifest.get(arch, {}).get("collectives"):
             yield f"it lacks kernels for {arch}"
+    counts = {arch: row["images"] for arch, row in manifest.items() if arch.startswith("sm_")}
+    yield from cubins.driver_problems((folder / OBJECT).read_bytes(), counts, OLDEST_DRIVER)
     found = subprocess.check_output(["patchelf", "--print-rpath", folder / OBJECT], text=True)
     if found.strip() != SEARCH_PATH:
         yield f"its object looks for libraries in {found.strip()!r}, not {SEARCH_PATH!r}"

@@ -5,6 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 unset PYTHONPATH
 PYTHON=${PYTHON:-python3}
 LLVM=$PWD/.toolchains/llvm
+CUDA=$PWD/.toolchains/cuda
 
 say() { echo "== $*" >&2; }
 die() {
@@ -47,6 +48,11 @@ install_llvm() {
   conda_install llvm clangxx=20 lld=20 llvm-tools=20 sysroot_linux-64=2.28 || return 1
   export NORMFUSE_HIP_CLANG=${NORMFUSE_HIP_CLANG:-$LLVM/bin/clang++}
   PATH=$LLVM/bin:$PATH
+}
+
+# The last nvcc whose images load under 12.x drivers, and the first that knows every released GPU.
+install_cuda() {
+  conda_install "${CUDA##*/}" cuda-nvcc-impl=12.9 cuda-nvdisasm=12.9
 }
 
 make_venv() {
