@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from normfuse.spec import formats, variants
+from shipping import machine_code
 
 FORMATS = ("Bf16", "Fp16", "Fp32")
 WIDE_LOAD, WIDE_STORE = "(global|buffer)_load_dwordx4", "(global|buffer)_store_dwordx4"
@@ -106,11 +107,18 @@ def test_both_languages_take_the_bare_rsqrt(amd_kernels, dtype):
         assert not kernel.count(".*0x4b800000") and not kernel.count("v_ldexp")
 
 
+def test_no_forward_kernel_fuses_a_product_or_misrounds(amd_kernels, iris_kernels):
+    """test_rounding.py reads a sample for every GPU. For these two, all the kernels are at hand."""
+    for name, kernel in (amd_kernels | iris_kernels).items():
+        if "backward" not in name:
+            code = machine_code.amd(kernel.code)
+            assert not machine_code.fused_products(code), name
+            assert not machine_code.matching(code, machine_code.MISROUNDING), name
+
+
 def test_both_languages_round_to_nearest_even(amd_kernels, amd_arch):
     for kernel in twins(amd_kernels, "fp16"):
         assert kernel.count("v_cvt(_pk)?_f16_f32")
-        # The first truncates. The second would round a product once, where the formula does twice.
-        assert not kernel.count("v_cvt_pkrtz") and not kernel.count("v_fma_mix(lo|hi)_f16")
     for kernel in twins(amd_kernels, "bf16"):
         # gfx942 has no instruction: it adds half a unit less one, and the last bit kept.
         software = kernel.count("v_add3_u32") and kernel.count("s_movk_i32 .*0x7fff")

@@ -1,0 +1,59 @@
+"""Compile some kernels of every family for one GPU, as the build does, into a folder.
+
+It is run as a script, since the tests' own Triton may be the interpreter.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "tools"))
+import spec_only  # noqa: F401
+
+from normfuse.spec import targets, variants
+
+# Between them: every dtype, one row and many to a tile, loops, unaligned rows, and each stage.
+TRITON = (
+    "forward_fp16_none_8x128",
+    "forward_fp16_fp16_1x2048",
+    "forward_bf16_bf16_1x4096_fp8",
+    "forward_fp32_none_4x256_unaligned_anyweight",
+    "forward_fp16_fp32_1x8192_loop_anyweight_fp8",
+    "forward_bf16_bf16_1x2048_loop_unaligned_anyweight_fp8",
+    "dual_fp16_none_2x512_anyweight",
+    "backward_bf16_bf16_4x1024_anyweight",
+)
+NATIVE = {
+    ("few_rows", "bf16"): "norm_128|add_1|add_2_clustered|add_fp8|dual",
+    ("collectives", "fp16"): "one_shot_any_2|pull",
+}
+
+
+def triton_images(target):
+    from normfuse.kernels import compiler
+    from normfuse.kernels.iris import collectives
+
+    by_name = {variant.name: variant for variant in variants.VARIANTS}
+    kernels = [compiler.specialize(by_name[f"normfuse_{name}"]) for name in TRITON]
+    stages = frozenset({"add", "quantize"} if target.fp8 else {"add"})
+    kernels.append(collectives.specialize("fp16", "fp16", 2048, False, True, stages))
+    return [kernel.compile(target).kernel for kernel in kernels if kernel.variant.exists_on(target)]
+
+
+def native_images(target, generated):
+    import generate
+    import native
+
+    generate.generate(generated)
+    for (module, dtype), names in NATIVE.items():
+        listed = generated / "spec" / f"{module}.h"
+        listed.write_text(re.sub(rf"NORMFUSE_KERNEL\((?!({names}),).*", "", listed.read_text()))
+        if image := native.image(module, dtype, target, generated):
+            yield image.binary
+
+
+if __name__ == "__main__":
+    language, target, folder = sys.argv[1], targets.target(sys.argv[2]), Path(sys.argv[3])
+    images = triton_images(target) if language == "triton" else native_images(target, folder)
+    for index, image in enumerate(images):
+        (folder / f"{index}.image").write_bytes(image)
