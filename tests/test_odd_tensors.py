@@ -55,19 +55,29 @@ LOCAL = {
     "add": add,
     "no sum": lambda x, residual: normfuse.add_rms_norm(x, residual, residual_out=False),
     "in place": lambda out, weight, residual_out: add(out, residual_out, weight, out, residual_out),
-    "dual": lambda x, weight, x2, weight2, out, out2: normfuse.dual_rms_norm(x, weight, x2, weight2, out1=out, out2=out2),
-    "fp8": lambda x, values, scales, out: normfuse.rms_norm_fp8(x, out=Quantized(values, scales, out)),
+    "dual": lambda x, weight, x2, weight2, out, out2: normfuse.dual_rms_norm(
+        x, weight, x2, weight2, out1=out, out2=out2
+    ),
+    "fp8": lambda x, values, scales, out: normfuse.rms_norm_fp8(
+        x, out=Quantized(values, scales, out)
+    ),
     "static fp8": lambda x, scale: normfuse.rms_norm_fp8(x, quant=Fp8(scale)).values,
     "backward": backward,
     "autograd": differentiated,
     "operator": operator,
-}  # fmt: skip
+}
 COLLECTIVE = {
     "all-reduce": lambda comm, x, out: comm.all_reduce(x, out=out),
-    "reduce-scatter": lambda comm, x, residual, weight, add_in, residual_out: comm.reduce_scatter_rms_norm(x, residual, weight, add_in=add_in, residual_out=residual_out),
-    "fp8": lambda comm, x, values, scales: comm.all_reduce_rms_norm(x, x, None, quant=Fp8(), out=Quantized(values, scales)),
-    "gather": lambda comm, wide, weight, weight2, gathered, out2: comm.all_gather_dual_rms_norm(wide, weight, weight2, out=gathered, out2=out2),
-}  # fmt: skip
+    "reduce-scatter": lambda comm, x, residual, weight, add_in, residual_out: (
+        comm.reduce_scatter_rms_norm(x, residual, weight, add_in=add_in, residual_out=residual_out)
+    ),
+    "fp8": lambda comm, x, values, scales: comm.all_reduce_rms_norm(
+        x, x, None, quant=Fp8(), out=Quantized(values, scales)
+    ),
+    "gather": lambda comm, wide, weight, weight2, gathered, out2: comm.all_gather_dual_rms_norm(
+        wide, weight, weight2, out=gathered, out2=out2
+    ),
+}
 
 
 def roles(call):

@@ -53,7 +53,7 @@ spin_gpu: Callable[[int], None] = _private("cuda._sleep", lambda cycles: None, T
 
 _is_compiling = torch.compiler.is_dynamo_compiling  # other tracers show as dispatch modes
 _is_grad_enabled = torch.is_grad_enabled
-_USUAL = {Tensor, torch.nn.Parameter}
+_USUAL: set[type] = {Tensor, torch.nn.Parameter}
 
 
 def _any_unusual(*values: Any) -> bool:

@@ -12,10 +12,11 @@ from torch.multiprocessing.spawn import ProcessException, spawn
 from torch.nn.functional import silu
 
 import normfuse
+from normfuse.cli.check.exact import EPS, norm
 from normfuse.cli.info import describe
 from normfuse.runtime import backends, devices
 
-ROWS, HIDDEN, RANKS, EPS = 16, 4096, 2, 1e-6
+ROWS, HIDDEN, RANKS = 16, 4096, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,8 +28,7 @@ def _random(device: torch.device, *shape: int, scale: float = 1.0) -> Tensor:
 
 
 def _exact_norm(u: Tensor, weight: Tensor) -> Tensor:
-    u = u.cpu().double()
-    return u * (u.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight.cpu().double()
+    return norm(u, None, weight)[0].value
 
 
 def _report(what: str, error: float, unit: str, limit: float) -> bool:

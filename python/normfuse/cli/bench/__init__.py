@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from normfuse.cli import info
+from normfuse.cli import info, torchrun
 from normfuse.cli.bench import collectives, gemms, host, local, report
 from normfuse.cli.bench.peers import Peers
 from normfuse.cli.bench.timing import Case, Context, Result
@@ -84,8 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # for ranks that are streams
     suites, speaks = _suites(arguments), os.environ.get("RANK", "0") == "0"
     _check_files(arguments)
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+    torchrun.take_gpu()
     device = devices.resolve(None)
     shapes = arguments.rows, arguments.widths, arguments.ranks
     context = Context(device, Peers(arguments.peers, device), *shapes, set(arguments.skip))

@@ -1,17 +1,16 @@
 """The suites of the collectives: with ranks as streams on one GPU, and as processes."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 import normfuse
 from normfuse import Communicator
+from normfuse.cli import torchrun
 from normfuse.cli.bench import peer_ranks, verify
 from normfuse.cli.bench.timing import (
     CALLS_PER_GRAPH,
@@ -150,10 +149,8 @@ def _library_all_reduce(x: Tensor, residual: Tensor, weight: Tensor) -> None:
 
 def link(context: Context) -> Iterator[Case]:
     """Under torchrun: each algorithm beside torch.distributed + norm, to set push_limit from."""
-    # NCCL refuses ranks that share a GPU.
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    nccl = context.on_gpu and ranks_here <= torch.cuda.device_count()
-    dist.init_process_group("nccl" if nccl else "gloo")
+    torchrun.join_world(context.device)
+    nccl = dist.get_backend() == "nccl"
     usual: dict[int, Sequence[int]] = dict.fromkeys((4096, 7168), tuple(2**i for i in range(13)))
 
     def measure(step: Step, rows: int) -> float:

@@ -1,0 +1,111 @@
+"""The formulas in fp64 on the CPU, and comparisons that name the first mismatch.
+
+They share no code with the kernels, or with the PyTorch backend.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfuse import Fp8, Quantized
+
+EPS = 1e-6
+FP32_NOISE = 32 * 2.0**-24  # the most that fp32 arithmetic loses, relative to its terms
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class Mismatch(Exception):
+    """A check ran, and a result was wrong."""
+
+
+class Exact(NamedTuple):
+    """A right result is the rounding of some number within `slack` of `value`."""
+
+    value: Tensor
+    slack: Tensor | float = 0.0
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.cpu().double()
+
+
+def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max  # FP8 saturates, and no other result here comes near
+    return value.clamp(-largest, largest).float().to(dtype).double()
+
+
+def _expect_none(what: str, wrong: Tensor, found: Tensor, wanted: Tensor) -> None:
+    if wrong.any():
+        first = wrong.nonzero()[0].tolist()
+        values = (tensor[tuple(first)].cpu().double().item() for tensor in (found, wanted))
+        raise Mismatch(
+            "{}: element {} is {:.9g}, not {:.9g}".format(what, first, *values)
+            + f" ({int(wrong.sum())} of {wrong.numel()} are wrong)"
+        )
+
+
+def expect_rounded(what: str, found: Tensor, exact: Exact) -> None:
+    low, high = (_rounded(exact.value + sign * exact.slack, found.dtype) for sign in (-1, 1))
+    wide = _wide(found)
+    _expect_none(what, ~((low <= wide) & (wide <= high)), wide, exact.value)
+
+
+def expect_same_bits(what: str, found: Tensor, wanted: Tensor) -> None:
+    integers = _INTEGERS[found.element_size()]
+    _expect_none(what, found.view(integers) != wanted.view(integers), found, wanted)
+
+
+def rstd_of(u: Tensor) -> Tensor:
+    return (_wide(u).square().mean(-1, keepdim=True) + EPS).rsqrt()
+
+
+def norm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    *,
+    multiplier: float = 1.0,
+    weight_offset: float = 0.0,
+    round_sum: bool = False,
+    round_before_weight: bool = False,
+) -> tuple[Exact, Exact]:
+    """(y, the sum). The multiplier must be a power of two, so that no product is rounded."""
+    u = total = multiplier * _wide(x) + (0 if residual is None else _wide(residual))
+    if round_sum and residual is not None:
+        u = _rounded(total, residual.dtype)
+    n = u * rstd_of(u)
+    low, high = n * (1 - FP32_NOISE), n * (1 + FP32_NOISE)
+    if round_before_weight:  # near a tie, it may go either way
+        low, high = _rounded(low, x.dtype), _rounded(high, x.dtype)
+    factor = _wide(weight) + weight_offset
+    y, spread = (low + high) / 2 * factor, (high - low) / 2 * factor
+    return Exact(y, spread.abs() + y.abs() * 2.0**-23), Exact(total)
+
+
+def gradients(d_out: Tensor, d_total: Tensor, total: Tensor, weight: Tensor) -> tuple[Exact, Exact]:
+    """Those of the sum and of the weight, each with the noise of terms that may cancel."""
+    rstd, dy, onward = rstd_of(total), _wide(d_out), _wide(d_total)
+    n, dn = _wide(total) * rstd, dy * _wide(weight)
+    d_sum = rstd * (dn - n * (dn * n).mean(-1, keepdim=True)) + onward
+    terms = rstd * (dn.abs() + n.abs() * (dn * n).abs().mean(-1, keepdim=True)) + onward.abs()
+    d_weight = Exact((dy * n).sum(0), FP32_NOISE * (dy * n).abs().sum(0))
+    return Exact(d_sum, FP32_NOISE * terms), d_weight
+
+
+def expect_quantized(what: str, found: Quantized, y: Tensor, quant: Fp8) -> None:
+    """Against the rounded rows y that it stands for."""
+    rows, width = y.shape
+    size = 128 if isinstance(quant.scale, str) and quant.scale == "block" else width
+    groups = _wide(y).reshape(rows, width // size, size)
+    if isinstance(quant.scale, str):
+        assert found.scales is not None
+        amax = groups.abs().amax(-1).clamp(min=1e-10)
+        scales = _rounded(amax / torch.finfo(found.values.dtype).max, torch.float32)
+        if quant.power_of_two:
+            scales = scales.log2().ceil().exp2()
+        expect_rounded(f"{what}, scales", found.scales, Exact(scales))
+    else:
+        scales = _wide(torch.as_tensor(quant.scale, dtype=torch.float32))
+    quotient = (groups / scales.unsqueeze(-1)).reshape(rows, width)
+    expect_rounded(f"{what}, values", found.values, Exact(quotient, FP32_NOISE * quotient.abs()))
