@@ -18,6 +18,7 @@ from normfuse.runtime import devices
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.request import POSITIONAL, Request, backward_from_ffi
 from normfuse.spec import constants
+from normfuse.spec.variants import VARIANTS
 from oracle import INTEGERS
 
 pytestmark = pytest.mark.alone
@@ -59,6 +60,14 @@ def test_working_kernels_pass(run):
     assert report.endswith(f"\n{len(others)} of {len(others)} checks passed.\n")
     status, report = run("native", widths=NATIVE_WIDTHS)
     assert status == 0, report
+
+
+def test_the_triton_check_reaches_every_forward_kernel(simulator, run, monkeypatch):
+    simulator.executes = False
+    monkeypatch.setattr(check.local.Case, "verify", lambda *arguments, label: None)
+    assert run("triton", variant_step=1)[0] == 0
+    names = [variant.name for variant in VARIANTS if variant.kernel in ("forward", "dual")]
+    assert [launch.name for launch in simulator.launches] == names
 
 
 def flip(tensor, bit):
@@ -259,6 +268,12 @@ def python(*arguments):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
     print(result.stdout, result.stderr)
     return result
+
+
+def test_importing_the_command_adds_nothing_that_starts_cuda():
+    """CUDA reads the limit on streams that local ranks need only as it starts."""
+    script = "import sys, normfuse; sys.modules['tvm_ffi'] = None; import normfuse.cli"
+    assert python("-c", script).returncode == 0
 
 
 @pytest.mark.gpu

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import tvm_ffi
 from torch import Tensor
 
 EPS = 1e-6
@@ -31,6 +30,8 @@ def _lazy(path: str) -> Callable[..., Any]:
 
 class Peers:
     def __init__(self, path: Path | None, device: torch.device) -> None:
+        import tvm_ffi  # only now: it starts CUDA, which `normfuse check` must configure first
+
         if path is not None and not path.is_file():
             raise ValueError(f"--peers names {path}, which is not a file")
         on_gpu = device.type == "cuda"
