@@ -25,13 +25,11 @@ with pytest.warns(RuntimeWarning, match="lacks torch._C._any_requires_grad"):
     import normfuse
 from normfuse import _torch
 from oracle import assert_norm, randn
-from normfuse.runtime.eager import new_pair
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 x, residual = randn(2, 4, 64, device=device)
 y, total = normfuse.add_rms_norm(x, residual)
 assert_norm(y, x, residual, residual_out=total)
-assert [t.dtype for t in new_pair(x, residual.float())] == [x.dtype, torch.float32]
 
 version = y._version
 normfuse.rms_norm(x, out=y)
@@ -46,7 +44,7 @@ if device == "cuda":
 
 
 def test_every_fallback_works():
-    assert len(PRIVATE) >= 8
+    assert len(PRIVATE) >= 7
     subprocess.run([sys.executable, "-c", SCRIPT, *PRIVATE], cwd=Path(__file__).parent, check=True)
 
 

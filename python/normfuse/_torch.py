@@ -38,15 +38,8 @@ if _private("autograd.forward_ad._current_level", None) is None:
 # The kernels write behind torch's back. Autograd needs to hear of it, to protect saved tensors.
 mark_written = _private("_C._increment_version", torch.autograd.graph.increment_version)
 
-current_gpu: Callable[[], int] = _private("_C._cuda_getDevice", torch.cuda.current_device, True)
 current_raw_stream: Callable[[int], int] = _private(
     "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream, True
-)
-# Inductor's allocator skips the dispatcher, which halves an allocation's host time.
-empty_on_current_gpu: Callable[..., Tensor] = _private(
-    "_C._dynamo.guards._empty_strided_cuda",
-    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
-    True,
 )
 # It holds up the current stream for that many cycles.
 spin_gpu: Callable[[int], None] = _private("cuda._sleep", lambda cycles: None, True)

@@ -21,7 +21,7 @@ from normfuse.ops.general import Asked
 from normfuse.ops.options import AddRmsNormOptions, DualOptions, RmsNormOptions, option_flags
 from normfuse.ops.outputs import Fp8, Output, Quantized
 from normfuse.runtime.backends import BACKENDS
-from normfuse.runtime.eager import explain, new_like, new_pair
+from normfuse.runtime.eager import explain, new_like
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import Request
 from normfuse.spec.flags import OUT_IS_X, PDL, RESIDUAL_OUT_IS_RESIDUAL
@@ -146,7 +146,7 @@ def add_rms_norm(
         arguments = (x, residual, weight, None, None, None, None, None,
                      eps, multiplier, weight_offset, 1.0, flags | BOTH_IN_PLACE)
     else:
-        results = new_pair(x, residual) if out is None and residual_out is None else (
+        results = (
             new_like(x) if out is None else out,
             None if residual_out is False
             else new_like(residual) if residual_out is None else residual_out,

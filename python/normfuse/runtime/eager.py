@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse._torch import current_gpu, empty_on_current_gpu, mark_written
+from normfuse._torch import mark_written
 from normfuse.runtime import checks, devices
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.request import Backward, Norm, backward_to_ffi, from_ffi, outputs_of, to_ffi
@@ -21,16 +21,6 @@ MAX_PARTIAL_ELEMENTS = 1 << 25
 def new_like(tensor: Tensor) -> Tensor:
     """An uninitialised contiguous tensor. empty_like is fastest with no keyword."""
     return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
-
-
-def new_pair(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    """new_like of each. The fast way pays only when two allocations share its preparation."""
-    if x.is_cuda and x.is_contiguous() and x.get_device() == current_gpu():
-        shape, strides = tuple(x.shape), x.stride()
-        return empty_on_current_gpu(shape, strides, x.dtype), empty_on_current_gpu(
-            shape, strides, residual.dtype
-        )
-    return new_like(x), new_like(residual)
 
 
 def explain(error: Exception, arguments: Sequence[Any], norms: int = 1) -> Exception:
