@@ -162,6 +162,7 @@ def _process_main(path, name, environment, rank, n, port, arguments):
     os.environ.clear()  # the fork server has that of whichever test started it
     os.environ.update(environment)
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "2"  # a GPU runs out of them with 32 a process
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     torch.set_num_threads(1)
     torch.manual_seed(0)
     function = runpy.run_path(path)[name]

@@ -8,7 +8,6 @@ import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,17 +91,17 @@ def stuck_kernels(rank, n, folder):
     @contextmanager
     def stuck(transport):
         """A list that holds a communicator, on which rank 0 alone has made a call."""
-        comms = [communicator(transport=transport, timeout=LONG)]
+        comms = [communicator(transport=transport, timeout=30.0)]
         run_and_verify(comms[0], [case])
         dist.barrier()
         with pytest.MonkeyPatch.context() as patch:
             if rank == 0:
                 endpoint = comms[0]._endpoint
                 calls = []
-                patch.setattr(endpoint, "submit", calls.append)
+                endpoint.submit = calls.append
                 case(comms[0], 0)
                 run = endpoint._connection.transport.run
-                patch.undo()
+                del endpoint.submit
                 starter(comms[0], patch)(lambda: run(*calls))
                 del endpoint
             yield comms if rank == 0 else None
@@ -132,6 +131,7 @@ def stuck_kernels(rank, n, folder):
             start = time.monotonic()
             if comms:
                 comms.clear()
+                assert len(connection._DROPPED) == 1
                 with connection.leaving():
                     connection.release_dropped()
             assert time.monotonic() - start < PROMISE
@@ -168,29 +168,12 @@ def test_ctrl_c_and_abort_end_the_torch_transports_waits():
     spawn(stuck_hosts, 2)
 
 
-@pytest.mark.parametrize("is_stuck", [False, True])
-def test_only_a_stuck_nccl_operation_costs_the_process_group(group, is_stuck):
-    """NCCL needs a GPU for each rank, so these stand in for its work and its group."""
-    comm, aborts = communicator(transport="torch", device="cpu"), []
-    transport, start = comm._endpoint._connection.transport, time.monotonic()
-
-    def after(seconds):
-        return lambda: time.monotonic() - start > seconds
-
-    # It is long in coming, behind other work, and then quick unless it is stuck.
-    work = SimpleNamespace(is_completed=after(LONG if is_stuck else 0.9))
-    transport._queued = [(SimpleNamespace(query=after(0.8)), work)]
-    transport._group = SimpleNamespace(abort=lambda: aborts.append(True))
-    with pytest.raises(ZeroDivisionError), comm:
-        raise ZeroDivisionError
-    assert aborts == [True] * is_stuck and time.monotonic() - start < 0.8 + PROMISE
-
-
 PRELUDE = """
-import os, sys, time
+import os, signal, sys, time
 import pytest, torch, torch.distributed as dist
 import normfuse
 from comm.test_abort import LONG, starter
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 """
 KERNELS = """
 if not torch.cuda.is_available():

@@ -1,15 +1,21 @@
 """What a communicator and its calls cost in memory and launches."""
 
 import ctypes
+import os
+import time
 import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from collective_cases import KINDS, Case
-from normfuse.comm import connect, opener
+from heaps import communicator, set_up
+from normfuse.comm import connect, connection, opener
+from normfuse.compat.comm_ops import workspaces
+from normfuse.runtime import devices
 from oracle import DTYPES
-from ranks import captured
+from ranks import captured, spawn
 
 pytestmark = pytest.mark.alone
 
@@ -42,6 +48,29 @@ def test_close_returns_the_workspace(make_ranks):
     for use in (ranks.comms[0].check, lambda: ranks.comms[0].all_reduce(torch.ones(1).bfloat16())):
         with pytest.raises(RuntimeError, match="the communicator is closed"):
             use()
+
+
+def with_a_busy_device(rank, n, folder):
+    device = set_up(folder)
+    comm = communicator()
+    cached = workspaces.communicator((0,), torch.ones(1, 8, device=device), 1)
+    slab = weakref.ref(comm._endpoint._connection.slab)
+    holder_of_the_group = weakref.ref(comm._endpoint._connection.for_cpu)
+    devices.synchronize = lambda device: time.sleep(0.3)
+
+    del comm
+    assert slab() and not holder_of_the_group()
+    if os.fork() == 0:  # the parent's memory is not the child's to free
+        os._exit(0 if slab() and not connection._OPEN else 1)
+    assert os.wait()[1] == 0
+
+    assert cached.transport == "native"
+    dist.destroy_process_group()
+    assert not slab() and not connection._OPEN
+
+
+def test_a_dropped_workspace_outlasts_a_fork_but_not_the_world(tmp_path):
+    spawn(with_a_busy_device, 1, tmp_path)
 
 
 def test_too_many_tokens_is_an_error_that_leaves_the_communicator_usable(make_ranks, push_limit):

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from normfuse.comm import waiting
+from normfuse.comm import nccl, waiting
 from normfuse.comm.call import Settings, Transport
 from normfuse.comm.errors import describe
 from normfuse.comm.heap import Slab
@@ -22,6 +22,7 @@ COLLECTOR_TIMEOUT = 0.1
 
 _OPEN: set["Connection"] = set()
 _DROPPED: list["Connection"] = []  # collected while the device could not be waited for
+_INHERITED: list["Connection"] = []
 _LEAVING = threading.RLock()
 
 
@@ -77,6 +78,7 @@ class Connection:
         """The collector's close(). It must not hold up a program that is on its way out."""
         if is_finalizing() or self not in _OPEN:  # then this module's names may be gone
             return
+        self.for_cpu = None  # it holds the process group, whose port a new world may need
         on_gpu = self.slab is not None and self.settings.device.type == "cuda"
         if on_gpu and torch.cuda.is_current_stream_capturing():  # which forbids the wait
             _DROPPED.append(self)
@@ -100,9 +102,9 @@ def leaving() -> Iterator[None]:
     """Meanwhile every wait for a peer times out soon. A wait for the device lasts as long as any
     communicator's, so this covers all of them."""
     with _LEAVING, ExitStack() as stack:
-        # The torch transport waits as it leaves, and may be queued behind the others.
-        for connection in sorted(_OPEN, key=lambda each: each.slab is None):
+        for connection in list(_OPEN):
             stack.enter_context(connection.transport.leaving())
+        nccl.end_stuck()
         yield
 
 
@@ -117,6 +119,12 @@ def _leave_at_exit() -> None:
         warn_once(f"At exit, {describe(failures)}. To wait for late ranks, call close() first")
 
 
-# A forked child shares its parent's status words, and has no GPU to wait for.
-os.register_at_fork(after_in_child=_OPEN.clear)
-os.register_at_fork(after_in_child=_DROPPED.clear)
+def _disown() -> None:
+    """A forked child shares its parent's status words, and can neither wait for its GPU nor free
+    its memory."""
+    _INHERITED.extend(_OPEN)
+    _OPEN.clear()
+    _DROPPED.clear()
+
+
+os.register_at_fork(after_in_child=_disown)

@@ -5,14 +5,14 @@ other transports, and the traffic equals a ring all-reduce's.
 """
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse.comm import heap
+from normfuse.comm import heap, nccl
 from normfuse.comm.call import Call, Settings
 from normfuse.comm.checks import check_call
 from normfuse.comm.errors import CollectiveError
@@ -29,36 +29,37 @@ def _bytes(rows: Tensor) -> Tensor:
     return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
 
 
+def carrier(backends: dict[str, str], device: torch.device, own: torch.device) -> torch.device:
+    """Where a group can exchange the device's rows: gloo on the CPU, and NCCL on a GPU.
+
+    That GPU is `own` if it is one, and else the current one.
+    """
+    if backends.get(device.type, "gloo") != "gloo":
+        return device
+    if "cpu" in backends:
+        return torch.device("cpu")
+    return own if own.type == "cuda" else torch.device("cuda")
+
+
 class TorchTransport:
     def __init__(self, settings: Settings, group: dist.ProcessGroup, meeting: Rendezvous) -> None:
         self._settings, self._group, self._meeting = settings, group, meeting
         self._backends = heap.backends_of(group)
         self._failures: dict[int, int] = {}
-        # NCCL operations that may be unfinished, each with an event from just before it.
-        self._queued: list[tuple[torch.cuda.Event, dist.Work]] = []
+        self._nccl = nccl.Queue(group)
 
     def failures(self) -> dict[int, int]:
-        return self._failures
+        own = {self._settings.rank: constants.ABORTED} if self._nccl.was_aborted else {}
+        return self._failures or own
 
     def abort(self) -> None:
         self._failures = self._failures or {self._settings.rank: constants.ABORTED}
         self._meeting.is_aborted = True
-        self._end_stuck_nccl()
+        self._nccl.abort()
 
-    @contextmanager
-    def leaving(self) -> Iterator[None]:
-        self._end_stuck_nccl()
-        yield
-
-    def _end_stuck_nccl(self) -> None:
-        """Only aborting the whole process group ends one, so each first has its chance."""
-        queued, self._queued = self._queued, []
-        for started, work in queued:
-            poll(started.query)
-            if not poll(work.is_completed, constants.LEAVING_TIMEOUT_NS / 1e9):
-                self._failures = self._failures or {self._settings.rank: constants.ABORTED}
-                self._group.abort()
-                return
+    def leaving(self) -> AbstractContextManager[None]:
+        """It has no kernel to tell. `nccl.end_stuck` serves every transport at once."""
+        return nullcontext()
 
     def run(self, call: Call) -> None:
         call = check_call(call, self._settings)
@@ -83,15 +84,9 @@ class TorchTransport:
         if others:
             raise CollectiveError(dict.fromkeys(others, constants.RANK_DISAGREES))
 
-    def _carrier(self, device: torch.device) -> torch.device:
-        """Where the group's backends can exchange rows: gloo on the CPU, and NCCL on a GPU."""
-        if self._backends.get(device.type, "gloo") != "gloo":
-            return device
-        return torch.device("cpu") if "cpu" in self._backends else self._settings.device
-
     def _exchange(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send sent[r] consecutive rows to each rank r, and return what arrives in rank order."""
-        outgoing = rows.to(self._carrier(rows.device)).contiguous()
+        outgoing = rows.to(carrier(self._backends, rows.device, self._settings.device)).contiguous()
         incoming = outgoing.new_empty(sum(received), rows.shape[1])
         row_bytes = rows.shape[1] * rows.element_size()
         ins, outs = ([count * row_bytes for count in counts] for counts in (received, sent))
@@ -102,8 +97,7 @@ class TorchTransport:
                 _bytes(incoming), _bytes(outgoing), ins, outs, self._group, async_op=True
             )
             if started is not None:
-                unfinished = [each for each in self._queued if not each[1].is_completed()]
-                self._queued = [*unfinished, (started, work)]
+                self._nccl.add(started, work)
             if outgoing.is_cpu or rows.is_cpu:
                 self._await(work)
             work.wait()  # NCCL only makes the stream wait, which its own watchdog bounds

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch.distributed as dist
 
@@ -24,9 +25,9 @@ def when_destroyed(pg: dist.ProcessGroup, forget: Callable[[], object]) -> None:
     """
 
     def check() -> None:
-        try:
+        with suppress(ValueError):
             dist.get_backend(pg)  # torch forgets this first, and the ranks only later
-        except ValueError:
-            forget()
+            return
+        forget()  # outside the handler, so that it sees only the host's own exception
 
     weakref.finalize(pg.get_group_store(), check).atexit = False

@@ -8,17 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse.compat.comm_ops.groups import Group, default_device, process_group_manager
+from normfuse.comm import distributed, heap
+from normfuse.compat.comm_ops.groups import Group, process_group_manager
 from normfuse.runtime.expect import expect_integer
 
 
 def _route(group: Group, device: torch.device) -> tuple[dist.ProcessGroup, torch.device]:
-    """The process group, and where it can exchange bytes: gloo on the CPU, and NCCL on a GPU."""
+    """The process group, and where it can exchange bytes."""
     pg = process_group_manager.for_device(group, device)
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(pg).split(","))
-    if backends.get(device.type, "gloo") != "gloo":
-        return pg, device
-    return pg, torch.device("cpu") if "cpu" in backends else default_device()
+    return pg, distributed.carrier(heap.backends_of(pg), device, device)
 
 
 def _as_bytes(tensor: Tensor, carrier: torch.device) -> Tensor:

@@ -4,6 +4,8 @@ The choice depends only on what all ranks of a call agree on, so they all make i
 communicator is kept, because a captured graph may still use it. It goes with its process group.
 """
 
+import sys
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -51,8 +53,14 @@ def communicator(group: Group, x: Tensor, rows: int, hint: int = 0) -> Communica
     comm = Communicator(pg, max_tokens=tokens, hidden=hidden, dtype=x.dtype, device=x.device)
     key = pg, x.dtype, x.device
     _COMMUNICATORS.setdefault(key, []).append(comm)
-    when_destroyed(pg, lambda: _COMMUNICATORS.pop(key, None))
+    when_destroyed(pg, lambda: _close(_COMMUNICATORS.pop(key, [])))
     return comm
+
+
+def _close(comms: list[Communicator]) -> None:
+    """As `with` would: this waits for late peers, unless an exception is on its way."""
+    for comm in comms:
+        comm.__exit__(*sys.exc_info())
 
 
 def reserve(group: Group, rows: int, width: int, dtype: torch.dtype) -> None:
