@@ -22,6 +22,12 @@ LIMITS = {"max_tokens": 32, "hidden": 1024, "timeout": 60.0, "push_limit": 1024}
 OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
 
 
+def exchange_iris_paths(own):
+    from iris.host.distributed.fd_passing import _allgather_paths_store
+
+    return _allgather_paths_store(own, dist.get_world_size())
+
+
 class MockHeaps:
     def __init__(self, folder):
         self._paths = (f"{folder}/{os.getpid()}-{number}" for number in count())
@@ -47,10 +53,11 @@ class MockHeaps:
         return "CUDA"
 
     def iris(self, heap_size, allocator_type):
-        """It allocates and maps in one go, with the world's own collectives."""
-        local, paths = self.empty_strided((heap_size,)), [None] * dist.get_world_size()
-        dist.all_gather_object(paths, local.untyped_storage().filename)
-        mapped = self._map(local, paths)
+        """It allocates and maps in one go, with the world's own store and collectives."""
+        local = self.empty_strided((heap_size,))
+        paths = exchange_iris_paths(local.untyped_storage().filename)
+        dist.barrier()
+        mapped = self._map(local, paths.values())
         own, addresses = mapped.slabs[dist.get_rank()], torch.tensor(mapped.buffer_ptrs)
         return SimpleNamespace(
             heap=SimpleNamespace(close=mapped.slabs.clear),

@@ -1,4 +1,4 @@
-"""On a machine that is not as expected, a constructor gives the kernels or tells every rank why not.
+"""On an unexpected machine, a constructor gives the kernels or tells every rank why not.
 
 Processes are slow to start, so each test makes many checks.
 """
@@ -9,7 +9,7 @@ import signal
 import threading
 import time
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +17,15 @@ import torch
 import torch.distributed as dist
 
 from collective_cases import Case
-from heaps import IRIS_HEAP, OVERLAP, TORCH_HEAP, communicator, run_and_verify, set_up
+from heaps import (
+    IRIS_HEAP,
+    OVERLAP,
+    TORCH_HEAP,
+    communicator,
+    exchange_iris_paths,
+    run_and_verify,
+    set_up,
+)
 from normfuse import CollectiveError
 from normfuse.comm import heap, native, opener, trial
 from normfuse.runtime import devices
@@ -79,6 +87,10 @@ def short_of_memory(rank, n, folder):
     if device.type == "cuda":  # and with no mock
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(0.0 if rank == 1 else 1.0)
+        held = []
+        with suppress(torch.OutOfMemoryError):  # the limit applies only once the pool is used up
+            while rank == 1:
+                held.append(torch.empty(1, device=device))
         blame = "rank 1.*" if rank == 0 else ""
         with within(10), pytest.raises((RuntimeError, ValueError), match=f"{blame}out of memory"):
             communicator()
@@ -224,11 +236,30 @@ def left_behind(rank, n, folder):
     assert rank == 0 or "rank 0 aborted" in str(caught.value)
     expect("native", IRIS_HEAP)
 
+    # Rank 1 fails as Iris allocates, while rank 0 goes on to wait for it in the store.
     with patching() as patch, within(10):
         if rank == 1:
-            patch.setattr(heap, "from_iris", raising(OSError("no sockets")))
+            patch.setattr("iris.iris", raising(OSError("no handles")))
+        expect("native", "from iris: on rank 1, no handles", TORCH_HEAP)
+        if rank == 1:
+            patch.setattr("iris.iris", raising(RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")))
+        with pytest.raises(torch.OutOfMemoryError, match="on rank 1, CUDA_ERROR_OUT_OF_MEMORY"):
+            communicator()
+    expect("native", IRIS_HEAP)
+
+    # It fails later, while rank 0 goes on to the group's barrier.
+    def fail_after_the_paths(**_):
+        exchange_iris_paths("nowhere")
+        raise OSError("no sockets")
+
+    with patching() as patch, within(10):
+        aborted = threading.Event()
+        patch.setattr(dist.ProcessGroup, "abort", lambda group: aborted.set())
+        if rank == 1:
+            patch.setattr("iris.iris", fail_after_the_paths)
         with pytest.raises(RuntimeError, match=r"on rank 1, no sockets\. That left other ranks"):
             communicator()
+        assert aborted.wait(1) == (rank == 0)
     expect("native", "an earlier communicator is stuck in it", TORCH_HEAP)
 
 

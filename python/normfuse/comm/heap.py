@@ -18,6 +18,10 @@ IRIS, SYMMETRIC = "iris", "torch symmetric memory"
 OLDEST_IRIS = "tokenspeed-iris>=0.0.0.post20261013"
 
 
+class PeerFailed(Exception):
+    """A mapping failed only because another rank's did."""
+
+
 @dataclass
 class Slab:
     source: str
@@ -102,11 +106,28 @@ def _variable(name: str, value: str) -> Iterator[None]:
             os.environ[name] = before
 
 
+@contextmanager
+def _releasing_peers() -> Iterator[None]:
+    """Iris allocates, and then waits in the store for each rank's socket path, with the store
+    locked. A rank that fails before then gives a path that is not text, so that its peers raise."""
+    from iris.host.distributed.fd_passing import _allgather_paths_store as exchange_paths
+
+    before = getattr(exchange_paths, "_call_count", 0)
+    try:
+        yield
+    except Exception as error:
+        if getattr(exchange_paths, "_call_count", 0) == before:
+            exchange_paths(b"\xff", num_ranks=0)
+        elif isinstance(error, UnicodeDecodeError):
+            raise PeerFailed("a peer failed in Iris") from None
+        raise
+
+
 def from_iris(size: int) -> Slab:
     """It makes its own choice of GPU the thread's current one."""
     import iris
 
-    with ExitStack() as stack:
+    with _releasing_peers(), ExitStack() as stack:
         if "IRIS_LOG_LEVEL" not in os.environ:  # it reports each step of each heap, on every rank
             stack.callback(iris.logger.setLevel, iris.logger.level)
             iris.logger.setLevel(logging.ERROR)

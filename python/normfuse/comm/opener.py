@@ -30,8 +30,8 @@ class Refused(Exception):
     """Every rank has learnt that this way does not work, and may go on to the next."""
 
 
-class _Stranded(Exception):
-    pass
+class _Stranded(heap.PeerFailed):
+    """And this rank's thread is still in the allocator."""
 
 
 def _lacks_memory(error: Exception) -> bool:
@@ -88,6 +88,7 @@ class Opener:
             note = {
                 "text": f"on rank {self._settings.rank}, {str(error) or repr(error)}",
                 "memory": _lacks_memory(error) and not may_be_short,
+                "bystander": isinstance(error, heap.PeerFailed),
                 "stranded": isinstance(error, _Stranded),
             }
             self._meeting.raise_alarm()
@@ -102,14 +103,14 @@ class Opener:
         notes = [note for note in self._meeting.exchange(own, self._timeout) if note]
         if not notes:
             return
-        first = min(notes, key=lambda note: (note["stranded"], not note["memory"]))
+        first = min(notes, key=lambda note: (note["bystander"], not note["memory"]))
         if any(note["stranded"] for note in notes):
             raise RuntimeError(
                 f"{first['text']}. That left other ranks inside the allocator, so this process "
-                "group's own collectives may now hang"
+                "group's own collectives can no longer be used"
             )
         # If no rank has room the limits are too large, and the torch transport needs none.
-        if first["memory"] and len(notes) < self._settings.ranks:
+        if first["memory"] and sum(not note["bystander"] for note in notes) < self._settings.ranks:
             raise torch.OutOfMemoryError(f"out of memory {first['text']}")
         raise Refused(first["text"])
 
@@ -175,6 +176,8 @@ class Opener:
                 raise _Stranded(f"{source} did not finish mapping its peers")
         except BaseException:
             heap.stranded.add(source)
+            if source == heap.IRIS:  # its NCCL barrier would hold up every wait for the device
+                waiting.in_thread(self._group.abort)
             raise
         return mapping.result()
 
