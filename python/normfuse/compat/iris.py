@@ -87,7 +87,7 @@ class IrisAllReduce(_State):
     def all_reduce(
         self, tensor: Tensor, op: object = None, safe: bool = True, async_op: bool = False
     ) -> Tensor:
-        if op is not None and op != dist.ReduceOp.SUM:
+        if op is not None and op is not dist.ReduceOp.SUM and op != dist.ReduceOp.SUM:
             raise ValueError(f"op is {op}, but must be ReduceOp.SUM or None")
         if async_op:
             raise ValueError("async_op must be False: the call is ordered on the current stream")

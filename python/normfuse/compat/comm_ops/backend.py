@@ -139,7 +139,8 @@ class CommBackend:
             checked = [expect_tensor(f"tensor[{i}]", each) for i, each in enumerate(tensor)]
             return tuple(self.all_reduce(each, group, op) for each in checked)
         op = ReduceOp.SUM if op is None else op
-        if expect_tensor("tensor", tensor).dtype in FLOATS and op == ReduceOp.SUM:
+        is_sum = op is ReduceOp.SUM or op == ReduceOp.SUM  # torch 2.11 can trace only the first
+        if expect_tensor("tensor", tensor).dtype in FLOATS and is_sum:
             return _sum(tensor, group)
         return distributed.all_reduce(detached(tensor), group, op)
 
