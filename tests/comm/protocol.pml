@@ -3,7 +3,7 @@
  * A process is one block of one rank, through all the calls. Each call's channel, route and row
  * count are chosen freely, and the last rank owns no rows. A cell holds the call and phase that
  * wrote it. Reading another's fails an assertion; a signal lost before it is seen is a deadlock.
- * With FAILURES, a block may also give up at any wait, as it does on a timeout or an abort.
+ * With FAILURES, a block may also give up a wait, as it does on a timeout or an abort.
  * Memory is sequentially consistent here: test_ptx.py checks the orderings that justify that.
  */
 
@@ -79,7 +79,7 @@ Plan plans[CALLS];
 byte inboxes[INBOX_CELLS], stagings[STAGING_CELLS], headers[HEADER_CELLS], signals[SIGNAL_CELLS];
 hidden byte i, ranks_done;
 byte finished[RANKS]; /* blocks, over all calls */
-bool broken[RANKS];
+bool broken[RANKS], any_broken;
 
 #define SLOT(resting) ((NUMBER / ERA + resting) % INBOX_PAIRS * INBOX_TURNS + NUMBER % INBOX_TURNS)
 #define INBOX_START(at, resting) ((at * INBOX_SLOTS + SLOT(resting)) * RANKS * ROWS)
@@ -95,9 +95,12 @@ bool broken[RANKS];
   row = block; do :: row < plan.rows -> step; row = row + BLOCKS :: else -> break od; row = 0
 #define WHEN(condition, step) if :: condition -> step :: else fi
 
-/* A failed block waits no more. Its rank's later calls start as failed. */
+/* The first failure comes at any wait, and later ones when nothing else can move. A failed block
+ * waits no more, and its rank's later calls start as failed. */
+#define GIVES_UP (FAILURES && (!any_broken || timeout))
 #define AWAIT(condition) \
-  if :: failed :: !failed && (condition) :: !failed && FAILURES -> failed = true; broken[rank] = true fi
+  if :: failed :: !failed && (condition) \
+     :: !failed && GIVES_UP -> failed = true; broken[rank] = true; any_broken = true fi
 #define SENDS (!failed || SEND_WHEN_BROKEN)
 #define EXPECT(cell, phase) assert((failed && !READ_WHEN_FAILED) || cell == DATA(phase))
 
@@ -151,8 +154,7 @@ inline wipe() {
 /* Other blocks may run between these steps, and wherever one has to wait. */
 inline run_block() {
   d_step {
-    failed = broken[rank];
-    WHEN(block == 0 && SENDS, EACH_PEER(HEADER(peer, rank) = EPOCH); wipe())
+    WHEN(block == 0, EACH_PEER(HEADER(peer, rank) = EPOCH); wipe())
   };
   d_step {
     EACH_ROW(WHEN(plan.route != GATHER || OWNER(row) == rank,
@@ -189,9 +191,10 @@ active [RANKS * BLOCKS] proctype blocks() {
   :: call == CALLS -> break
   :: atomic {
        call < CALLS && finished[rank] >= call * BLOCKS; /* a stream runs one kernel at a time */
-       WHEN(plan.route == 0, choose_plan())
+       failed = broken[rank];
+       WHEN(plan.route == 0 && SENDS, choose_plan())
      };
-     WHEN(block == 0 || block < plan.rows, run_block());
+     WHEN(SENDS && (block == 0 || block < plan.rows), run_block());
      d_step {
        finished[rank]++;
        failed = false;
