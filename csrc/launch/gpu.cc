@@ -74,7 +74,7 @@ bool Gpu::has(const NativeKernel& native, Dtype dtype) const {
 void Gpu::expect_images() const {
   if (images_) return;
   raise(kRuntimeError, "this build of normfuse has no kernels for ", facts.architecture,
-        "; add it to NORMFUSE_ARCHS, which takes sm_80 and later, gfx942 and gfx950, and rebuild");
+        "; if docs/building.md lists it, add it to NORMFUSE_ARCHS and rebuild");
 }
 
 std::string Gpu::driver_problem() const {
@@ -84,7 +84,7 @@ std::string Gpu::driver_problem() const {
   if (needed <= facts.driver_major) return "";
   return text("the native kernels were built with CUDA ", needed,
               ", but the driver runs only CUDA ", facts.driver_major,
-              "; update the driver, or rebuild normfuse with NORMFUSE_NVCC set ", "to an nvcc ",
+              "; update the driver, or rebuild normfuse with NORMFUSE_NVCC set to an nvcc ",
               facts.driver_major);
 }
 

@@ -11,10 +11,11 @@ import torch
 import tvm_ffi
 
 import normfuse
-from normfuse.runtime import objects
+from normfuse.runtime import devices, log, objects
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.request import Request, to_ffi
 from normfuse.spec.digest import source_digest
+from normfuse.spec.targets import target
 from simulator import build
 from simulator.gpu import RelabellingModule, on_gpu
 
@@ -112,7 +113,7 @@ def expect_fallback(run_norm, problem):
 
 @pytest.fixture(autouse=True)
 def no_warning_given_yet(monkeypatch):
-    monkeypatch.setattr(BACKENDS, "_warned", set())
+    monkeypatch.setattr(log, "WARNED", set())
 
 
 def test_with_no_object_it_warns_once_and_uses_jit(install):
@@ -133,6 +134,16 @@ def test_a_gpu_with_no_image_warns_once_and_uses_jit(simulator, install, library
     monkeypatch.setenv("NORMFUSE_BACKEND", "aot")
     BACKENDS.clear()
     with pytest.raises(RuntimeError, match=r"aot, but .* no images for"):
+        run_norm()
+
+
+def test_a_gpu_that_cannot_be_built_for_is_not_told_to_rebuild(
+    simulator, install, library, monkeypatch
+):
+    run_norm = install(library.read_bytes(), "aot")
+    monkeypatch.setattr(objects, "ffi_device", lambda device: tvm_ffi.device("cuda", 2))
+    monkeypatch.setattr(devices, "target_of", lambda device: target("sm_110"))
+    with pytest.raises(RuntimeError, match=r"only for sm_80, .*sm_121.*, and not sm_110$"):
         run_norm()
 
 

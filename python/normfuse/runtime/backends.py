@@ -13,6 +13,7 @@ from torch import Tensor
 from normfuse.runtime import checks, devices, objects, reference
 from normfuse.runtime.log import log_choice, logs_choices, warn_once
 from normfuse.runtime.request import Backward, Norm, backward_from_ffi, from_ffi
+from normfuse.spec.targets import BUILDABLE
 
 BackendName = Literal["aot", "jit", "torch"]
 FALLBACKS = {"aot": "the object's Triton kernels", "jit": "JIT Triton", "torch": "plain PyTorch"}
@@ -93,7 +94,7 @@ def choose(device: torch.device) -> Choice:
         f"`NORMFUSE_ARCHS={target.name} pip install --force-reinstall --no-deps .` in its source"
     )
     if not target.is_prebuilt:
-        reason = f"normfuse is built only for sm_80 and later, gfx942 and gfx950, not {target.name}"
+        reason = f"normfuse can be built only for {', '.join(BUILDABLE)}, and not {target.name}"
     if forced == "aot":
         raise RuntimeError(f"NORMFUSE_BACKEND=aot, but {reason}")
     return Choice("jit" if find_spec("triton") else "torch", reason, is_fallback=True)
