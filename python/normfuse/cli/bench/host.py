@@ -22,8 +22,8 @@ print((time.perf_counter() - start) * 1e6)
 """
 
 
-def _first_call(context: Context) -> float:
-    command = [sys.executable, "-c", FIRST_CALL, str(context.device)]
+def _first_call(context: Context, prelude: str) -> float:
+    command = [sys.executable, "-c", prelude + FIRST_CALL, str(context.device)]
     return float(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
 
 
@@ -51,7 +51,8 @@ def host(context: Context) -> Iterator[Case]:
     )
     yield case("rms_norm, allocating", lambda: rms_norm(x, w), "F.rms_norm", torch_norm)
     yield case("add_rms_norm, allocating", lambda: add_rms_norm(x, r, w), "F.rms_norm", torch_norm)
-    yield Case("first call", "first call", [(OURS, partial(_first_call, context))])
+    for label, prelude in ("first call", ""), ("first call, tvm_ffi imported", "import tvm_ffi"):
+        yield Case(label, label, [(OURS, partial(_first_call, context, prelude))])
 
 
 SUITES = {"host": host}
