@@ -21,7 +21,8 @@ import torch, torch.distributed as dist
 def trap(*_):
     os._exit(3)
 
-ways = {name: getattr(torch.cuda, name) for name in ("is_available", "_lazy_init", "current_device")}
+names = "is_available", "_lazy_init", "current_device"
+ways = {name: getattr(torch.cuda, name) for name in names}
 vars(torch.cuda).update(dict.fromkeys(ways, trap))
 
 import normfuse, normfuse.compat

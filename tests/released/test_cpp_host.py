@@ -40,7 +40,7 @@ def test_a_host_built_on_the_released_headers_runs(hopper_library, tool, tmp_pat
     tool("c++")
     sources = HERE.parent / "shipping/mock_host/host.cc", HERE / "host/declarations.cc"
     libraries = hopper_library, TVM_FFI / "lib/libtvm_ffi.so", build.mock_driver()
-    flags = [f"-I{HERE}/include", f"-I{TVM_FFI}/include"]
+    flags = ["-DRELEASED_HEADERS", f"-I{HERE}/include", f"-I{TVM_FFI}/include"]
     flags += [f"-Wl,-rpath,{library.parent}" for library in libraries]
     build.compile_cxx(*flags, *sources, *libraries, "-o", tmp_path / "host")
     assert_takes_the_released_steps(tmp_path / "host")

@@ -80,6 +80,8 @@ class Calls:
     def has_kernels(self):
         return {"device": GPU}
 
+    driver_problem = has_kernels
+
     def named_arguments(self):
         return {"function": "norm"}
 

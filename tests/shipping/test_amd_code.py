@@ -86,6 +86,7 @@ def test_signals_release_and_acquire_at_system_scope(amd_kernels, iris_kernels):
     for name, kernel in (collectives(amd_kernels, "pull") | iris_kernels).items():
         assert kernel.count("buffer_wbl2 sc0 sc1"), name
         assert kernel.count("buffer_inv sc0 sc1"), name
+        assert kernel.count("global_store_dwordx2" + SYSTEM), name
 
 
 def test_every_collective_reads_a_clock(amd_kernels, iris_kernels):

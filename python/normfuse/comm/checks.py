@@ -25,12 +25,13 @@ def check_input(x: Tensor, settings: Settings) -> None:
         )
 
 
-def read_tag(tag: Any) -> int:
+def read_tag(tag: Any) -> Any:
     if not isinstance(tag, int | SymInt | Integral):
         raise TypeError("tag must be an integer")
-    if not -(2**63) <= tag < 2**63:
+    value: Any = tag if isinstance(tag, SymInt) else int(tag)
+    if not -(2**63) <= value < 2**63:
         raise ValueError(f"tag is {tag}, but must fit in 64 bits")
-    return tag if isinstance(tag, SymInt) else int(tag)  # type: ignore[return-value]
+    return value
 
 
 def split_rows(op: int, x: Tensor, counts: Sequence[int] | None, settings: Settings) -> list[int]:

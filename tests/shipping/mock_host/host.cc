@@ -136,15 +136,17 @@ int main() {
     options.counts.resize(100);
     comm.all_gather(kStream, x, plain, options);
   });
-  step("tagged", [&] {
-    CollectiveOptions options;
-    options.tag = 7;
-    comm.all_reduce(kStream, x, add, options);
-  });
   step("healthy", [&] { comm.check(); });
   status[1] = kRankMissing;
   step("broken", [&] { comm.check(); });
+#ifndef RELEASED_HEADERS
   Communicator other(kGpu, limits, 1, workspaces, status);
+  step("tagged", [&] {
+    CollectiveOptions options;
+    options.tag = 7;
+    other.all_reduce(kStream, x, add, options);
+  });
   other.abort();
   step("aborted", [&] { other.check(); });
+#endif
 }
