@@ -19,13 +19,9 @@ from normfuse.runtime import devices
 
 IRIS_HEAP, TORCH_HEAP = "peer memory from iris", "peer memory from torch symmetric memory"
 LIMITS = {"max_tokens": 32, "hidden": 1024, "timeout": 60.0, "push_limit": 1024}
+IRIS_ALLOCATOR = "iris.host.memory.symmetric_heap.VMemChunkedAllocator"
+IRIS_BARRIER = "iris.host.distributed.helpers.distributed_barrier"
 OVERLAP = "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"
-
-
-def exchange_iris_paths(own):
-    from iris.host.distributed.fd_passing import _allgather_paths_store
-
-    return _allgather_paths_store(own, dist.get_world_size())
 
 
 class MockHeaps:
@@ -54,9 +50,14 @@ class MockHeaps:
 
     def iris(self, heap_size, allocator_type):
         """It allocates and maps in one go, with the world's own store and collectives."""
-        local = self.empty_strided((heap_size,))
-        paths = exchange_iris_paths(local.untyped_storage().filename)
-        dist.barrier()
+        from iris.host.distributed import fd_passing, helpers
+        from iris.host.memory import symmetric_heap
+
+        ranks = dist.get_world_size()
+        symmetric_heap._hostnames_by_rank(ranks)
+        local = symmetric_heap.VMemChunkedAllocator((heap_size,))
+        paths = fd_passing._allgather_paths_store(local.untyped_storage().filename, ranks)
+        helpers.distributed_barrier()
         mapped = self._map(local, paths.values())
         own, addresses = mapped.slabs[dist.get_rank()], torch.tensor(mapped.buffer_ptrs)
         return SimpleNamespace(
@@ -78,6 +79,7 @@ def set_up(folder):
     simulated_gpu().install_iris(pytest.MonkeyPatch())
     mocks = MockHeaps(folder)
     heap.symmetric_memory, iris.iris = lambda: mocks, mocks.iris
+    pytest.MonkeyPatch().setattr(IRIS_ALLOCATOR, mocks.empty_strided)
     torch.cuda.device, torch.cuda.device_count = nullcontext, lambda: 1
     devices.free_bytes = lambda device: 80 << 30
     return torch.device("cpu")

@@ -87,6 +87,7 @@ def test_leaving_spares_calls_whose_peers_come(make_ranks, push_limit):
 def stuck_kernels(rank, n, folder):
     device = set_up(folder)
     case = Case("norm", n, 2, 128, device)
+    signal.siginterrupt(signal.SIGINT, False)  # as a library that restores the handler leaves it
 
     @contextmanager
     def stuck(transport):

@@ -18,11 +18,12 @@ import torch.distributed as dist
 
 from collective_cases import Case
 from heaps import (
+    IRIS_ALLOCATOR,
+    IRIS_BARRIER,
     IRIS_HEAP,
     OVERLAP,
     TORCH_HEAP,
     communicator,
-    exchange_iris_paths,
     run_and_verify,
     set_up,
 )
@@ -239,24 +240,20 @@ def left_behind(rank, n, folder):
     # Rank 1 fails as Iris allocates, while rank 0 goes on to wait for it in the store.
     with patching() as patch, within(10):
         if rank == 1:
-            patch.setattr("iris.iris", raising(OSError("no handles")))
+            patch.setattr(IRIS_ALLOCATOR, raising(OSError("no handles")))
         expect("native", "from iris: on rank 1, no handles", TORCH_HEAP)
         if rank == 1:
-            patch.setattr("iris.iris", raising(RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")))
+            patch.setattr(IRIS_ALLOCATOR, raising(RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")))
         with pytest.raises(torch.OutOfMemoryError, match="on rank 1, CUDA_ERROR_OUT_OF_MEMORY"):
             communicator()
     expect("native", IRIS_HEAP)
 
     # It fails later, while rank 0 goes on to the group's barrier.
-    def fail_after_the_paths(**_):
-        exchange_iris_paths("nowhere")
-        raise OSError("no sockets")
-
     with patching() as patch, within(10):
         aborted = threading.Event()
         patch.setattr(dist.ProcessGroup, "abort", lambda group: aborted.set())
         if rank == 1:
-            patch.setattr("iris.iris", fail_after_the_paths)
+            patch.setattr(IRIS_BARRIER, raising(OSError("no sockets")))
         with pytest.raises(RuntimeError, match=r"on rank 1, no sockets\. That left other ranks"):
             communicator()
         assert aborted.wait(1) == (rank == 0)

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TypeVar
 
 import torch
@@ -13,6 +13,7 @@ from normfuse.runtime import devices
 
 T = TypeVar("T")
 LONGEST_SLEEP = 0.01
+SLICE = 0.05
 
 
 def poll(is_done: Callable[[], object], timeout: float = math.inf) -> bool:
@@ -46,6 +47,10 @@ def synchronize(device: torch.device, timeout: float | None = None) -> None:
     takes_signals = threading.current_thread() is main
     # Once the main thread has ended, Python starts no more.
     if main.is_alive() and (takes_signals or timeout is not None):
-        in_thread(lambda: devices.synchronize(device)).result(timeout)
+        idle = in_thread(lambda: devices.synchronize(device))
+        # In slices, since a signal does not wake this thread if its handler restarts system calls.
+        while timeout is None and not wait([idle], SLICE).done:
+            pass
+        idle.result(timeout)
     else:
         devices.synchronize(device)
