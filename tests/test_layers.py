@@ -99,8 +99,8 @@ def test_drop_in_modules_run_everything_through_the_public_api():
         "normfuse.testing",
         "normfuse.runtime.expect",  # so that their errors have the same wording
     }
-    # The adapters of other libraries' collectives share two helpers, and none runs a kernel.
-    helpers = {"normfuse.comm.call", "normfuse.comm.rendezvous"}
+    # The adapters of other libraries' collectives share three helpers, and none runs a kernel.
+    helpers = {"normfuse.comm.backends", "normfuse.comm.call", "normfuse.comm.rendezvous"}
     for module in (module for module in FILES if entry_of(module) == "compat"):
         used = {name for name in IMPORTS[module] & FILES.keys() if entry_of(name) != "compat"}
         is_collective = "comm_ops" in module or module.endswith("iris")

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from collective_cases import Case
 from heaps import communicator, run_and_verify
 from normfuse import CollectiveError
-from normfuse.comm.distributed import carrier
+from normfuse.comm.backends import carrier
 from normfuse.compat import comm_ops
 from ranks import CYCLES_PER_SECOND, spawn
 

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse.comm import heap, nccl
+from normfuse.comm import nccl
+from normfuse.comm.backends import backends_of, carrier
 from normfuse.comm.call import Call, Settings
 from normfuse.comm.checks import check_call
 from normfuse.comm.errors import CollectiveError
@@ -29,22 +30,10 @@ def _bytes(rows: Tensor) -> Tensor:
     return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
 
 
-def carrier(backends: dict[str, str], device: torch.device, own: torch.device) -> torch.device:
-    """Where a group can exchange the device's rows: gloo on the CPU, and NCCL on a GPU.
-
-    That GPU is `own` if it is one, and else the current one.
-    """
-    if backends.get(device.type, "gloo") != "gloo":
-        return device
-    if "cpu" in backends:
-        return torch.device("cpu")
-    return own if own.type == "cuda" else torch.device("cuda")
-
-
 class TorchTransport:
     def __init__(self, settings: Settings, group: dist.ProcessGroup, meeting: Rendezvous) -> None:
         self._settings, self._group, self._meeting = settings, group, meeting
-        self._backends = heap.backends_of(group)
+        self._backends = backends_of(group)
         self._failures: dict[int, int] = {}
         self._nccl = nccl.Queue(group)
 

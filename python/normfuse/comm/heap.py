@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normfuse._torch import symmetric_memory
+from normfuse.comm.backends import backends_of
 
 ALIGNMENT = 128
 IRIS, SYMMETRIC = "iris", "torch symmetric memory"
@@ -52,12 +53,6 @@ def iris_problem() -> str | None:
     if not hasattr(iris, "iris"):
         return "the installed `iris` is an unrelated project; pip install tokenspeed-iris"
     return None
-
-
-def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
-    """The group's backend for each type of device."""
-    pairs = (pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    return {device_type: backend for device_type, backend in pairs}
 
 
 def iris_heap_problem(group: dist.ProcessGroup, device: torch.device) -> str | None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse.comm import distributed, heap
+from normfuse.comm.backends import backends_of, carrier
 from normfuse.compat.comm_ops.groups import Group, process_group_manager
 from normfuse.runtime.expect import expect_integer
 
@@ -16,12 +16,12 @@ from normfuse.runtime.expect import expect_integer
 def _route(group: Group, device: torch.device) -> tuple[dist.ProcessGroup, torch.device]:
     """The process group, and where it can exchange bytes."""
     pg = process_group_manager.for_device(group, device)
-    return pg, distributed.carrier(heap.backends_of(pg), device, device)
+    return pg, carrier(backends_of(pg), device, device)
 
 
-def _as_bytes(tensor: Tensor, carrier: torch.device) -> Tensor:
+def _as_bytes(tensor: Tensor, via: torch.device) -> Tensor:
     """Not every backend takes every dtype. A lone element may have a stride that view() refuses."""
-    dense = tensor.to(carrier).resolve_conj().resolve_neg().contiguous()
+    dense = tensor.to(via).resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
@@ -33,8 +33,8 @@ def _peer(name: str, index: int, group: Group) -> int:
 
 
 def all_reduce(tensor: Tensor, group: Group, op: Any) -> Tensor:
-    pg, carrier = _route(group, tensor.device)
-    result = tensor.to(carrier, copy=True, memory_format=torch.contiguous_format)
+    pg, via = _route(group, tensor.device)
+    result = tensor.to(via, copy=True, memory_format=torch.contiguous_format)
     dist.all_reduce(result, op, pg)
     return result.to(tensor.device)
 
@@ -53,24 +53,24 @@ def all_to_all(
             f"the split sizes have this rank send itself {outgoing[own]} bytes, but receive "
             f"{incoming[own]}"
         )
-    pg, carrier = _route(group, input.device)
-    arrived = torch.empty(output.shape, dtype=output.dtype, device=carrier)
-    buffers = _as_bytes(arrived, arrived.device), _as_bytes(input, carrier)
+    pg, via = _route(group, input.device)
+    arrived = torch.empty(output.shape, dtype=output.dtype, device=via)
+    buffers = _as_bytes(arrived, arrived.device), _as_bytes(input, via)
     dist.all_to_all_single(*buffers, incoming, outgoing, pg)
     output.copy_(arrived)
 
 
 def send(tensor: Tensor, index: int, group: Group) -> None:
     peer = _peer("dst_group_index", index, group)
-    pg, carrier = _route(group, tensor.device)
-    dist.send(_as_bytes(tensor, carrier), peer, pg)
+    pg, via = _route(group, tensor.device)
+    dist.send(_as_bytes(tensor, via), peer, pg)
 
 
 def recv(
     size: Sequence[int], dtype: torch.dtype, device: torch.device, index: int, group: Group
 ) -> Tensor:
     peer = _peer("src_group_index", index, group)
-    pg, carrier = _route(group, device)
-    arrived = torch.empty(size, dtype=dtype, device=carrier)
+    pg, via = _route(group, device)
+    arrived = torch.empty(size, dtype=dtype, device=via)
     dist.recv(_as_bytes(arrived, arrived.device), peer, pg)
     return arrived.to(device)
