@@ -1,7 +1,8 @@
-"""A process group's backends, and the device on which they can exchange bytes."""
+"""A process group's backends, and where and how they can exchange bytes."""
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 
 def backends_of(group: dist.ProcessGroup) -> dict[str, str]:
@@ -20,3 +21,8 @@ def carrier(backends: dict[str, str], device: torch.device, own: torch.device) -
     if "cpu" in backends:
         return torch.device("cpu")
     return own if own.type == "cuda" else torch.device("cuda")
+
+
+def bytes_of(rows: Tensor) -> Tensor:
+    """A contiguous tensor of one element or none may have any strides, which view() refuses."""
+    return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from normfuse.comm import nccl
-from normfuse.comm.backends import backends_of, carrier
+from normfuse.comm.backends import backends_of, bytes_of, carrier
 from normfuse.comm.call import Call, Settings
 from normfuse.comm.checks import check_call
 from normfuse.comm.errors import CollectiveError
@@ -23,11 +23,6 @@ from normfuse.runtime.eager import run_norms
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import every_ranks_half, local, owners_half
 from normfuse.spec import constants
-
-
-def _bytes(rows: Tensor) -> Tensor:
-    """A contiguous tensor of one element or none may have any strides, which view() refuses."""
-    return rows.as_strided((rows.numel(),), (1,)).view(torch.uint8)
 
 
 class TorchTransport:
@@ -83,7 +78,7 @@ class TorchTransport:
         started = torch.cuda.current_stream(outgoing.device).record_event() if tracks else None
         try:
             work = dist.all_to_all_single(
-                _bytes(incoming), _bytes(outgoing), ins, outs, self._group, async_op=True
+                bytes_of(incoming), bytes_of(outgoing), ins, outs, self._group, async_op=True
             )
             if started is not None:
                 self._nccl.add(started, work)

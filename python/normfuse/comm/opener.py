@@ -131,7 +131,7 @@ class Opener:
 
     def _expect_room(self, size: int) -> None:
         s = self._settings
-        sharers = survey.ranks_on_each_gpu(self._reports)[s.rank]
+        sharers = len(survey.ranks_on_gpu_of(self._reports, s.rank))
         if devices.free_bytes(s.device) < size * sharers:
             torch.cuda.empty_cache()  # peer memory does not come from torch's pool
         if (free := devices.free_bytes(s.device)) < size * sharers:

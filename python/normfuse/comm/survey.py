@@ -1,7 +1,6 @@
 """What each rank knows of its machine, and what that rules out for the group."""
 
 import socket
-from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -75,16 +74,14 @@ def heap_problem(source: str, reports: list[Report]) -> str | None:
     return None
 
 
-def ranks_on_each_gpu(reports: list[Report]) -> list[int]:
-    """For each rank, how many have its GPU."""
-    users = Counter(each["gpu"] for each in reports)
-    return [users[each["gpu"]] for each in reports]
+def ranks_on_gpu_of(reports: list[Report], rank: int) -> list[int]:
+    return [other for other, each in enumerate(reports) if each["gpu"] == reports[rank]["gpu"]]
 
 
 def crowding(reports: list[Report], rank: int) -> str | None:
     """A warning, if this rank shares its GPU while it can see one that the group leaves idle."""
     own, used = reports[rank], {each["gpu"] for each in reports}
-    sharers = [other for other, each in enumerate(reports) if each["gpu"] == own["gpu"]]
+    sharers = ranks_on_gpu_of(reports, rank)
     if len(sharers) == 1 or own["peers"].keys() <= used:
         return None
     return (

@@ -1,6 +1,5 @@
 """Waits that Ctrl-C can end. Python runs no signal handler while its main thread is in C code."""
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ LONGEST_SLEEP = 0.01
 SLICE = 0.05
 
 
-def poll(is_done: Callable[[], object], timeout: float = math.inf) -> bool:
+def poll(is_done: Callable[[], object], timeout: float) -> bool:
     """False if the time ran out. Each sleep is short beside the wait so far."""
     start = time.monotonic()
     while not is_done():

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse.comm.backends import backends_of, carrier
+from normfuse.comm.backends import backends_of, bytes_of, carrier
 from normfuse.compat.comm_ops.groups import Group, process_group_manager
 from normfuse.runtime.expect import expect_integer
 
@@ -20,9 +20,8 @@ def _route(group: Group, device: torch.device) -> tuple[dist.ProcessGroup, torch
 
 
 def _as_bytes(tensor: Tensor, via: torch.device) -> Tensor:
-    """Not every backend takes every dtype. A lone element may have a stride that view() refuses."""
-    dense = tensor.to(via).resolve_conj().resolve_neg().contiguous()
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+    """Not every backend takes every dtype."""
+    return bytes_of(tensor.to(via).resolve_conj().resolve_neg().contiguous())
 
 
 def _peer(name: str, index: int, group: Group) -> int:
