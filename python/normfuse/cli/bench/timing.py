@@ -105,7 +105,7 @@ def time_on_host(step: Step, calls: int, between: Step = lambda: None) -> float:
 
 @cache
 def _stream(index: int) -> torch.cuda.Stream:
-    """Kept, since every launch in a process takes 0.18 us longer once it has used several."""
+    """Kept, so that every contender is timed on the same streams."""
     return torch.cuda.Stream()
 
 
