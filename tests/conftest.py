@@ -6,6 +6,8 @@ import shutil
 
 # Ranks that are streams must not queue behind one another. CUDA reads this as it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+# The fixtures force each path in turn, and the other tests expect the default choice.
+os.environ.pop("NORMFUSE_BACKEND", None)
 
 import pytest
 import torch
