@@ -6,8 +6,6 @@ import shutil
 
 # Ranks that are streams must not queue behind one another. CUDA reads this as it starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-# The fixtures force each path in turn, and the other tests expect the default choice.
-os.environ.pop("NORMFUSE_BACKEND", None)
 
 import pytest
 import torch
@@ -33,6 +31,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    # Tests expect the default choice unless they force a path. Not cleared on import, since
+    # a test's child process may import this file after the test has forced one.
+    os.environ.pop("NORMFUSE_BACKEND", None)
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "alone: no other test may use the GPU meanwhile")
     config.addinivalue_line("markers", "quick: among those that `tools/test --quick` runs")

@@ -127,7 +127,6 @@ print(*{name.partition(".")[0] for name in sys.modules})
 """
 
 
-def test_using_the_package_loads_nothing_optional(monkeypatch):
-    monkeypatch.delenv("NORMFUSE_BACKEND", raising=False)
+def test_using_the_package_loads_nothing_optional():
     output = subprocess.check_output([sys.executable, "-c", USE], text=True)
     assert set(output.split()) & {"normfuse", "triton", "transformers", "iris"} == {"normfuse"}
