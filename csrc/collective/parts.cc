@@ -12,8 +12,8 @@ View view_of(const Tensor& tensor, int64_t column = 0) {
   return {tensor.data + column * step * tensor.bytes(), 0, row_stride, step};
 }
 
-Job job_for(const Request& request, int64_t width) {
-  Job job = request.job(width);
+Job job_for(const Request& request, const Tensor& x, int64_t width) {
+  Job job = request.job(x, width);
   request.for_each([&](const auto& row, const Tensor& tensor) {
     View& view = job.*row.view = view_of(tensor);
     if (row.shape == Shape::kPerRow) std::swap(view.inner, view.column);  // it runs down the rows
@@ -46,7 +46,7 @@ int plan_parts(Plan& plan, const CollectiveRequest& r) {
   for (int i = 0; i < kMaxParts; column += widths[i++]) {
     if (widths[i] == 0) continue;
     Part& part = plan.parts[count++];
-    part.job = job_for(*requests[i], widths[i]);
+    part.job = job_for(*requests[i], r.x, widths[i]);
     part.job.x = view_of(r.x, column);
     part.copy = view_of(r.gathered, column);
     part.columns = part.job.width + static_cast<int32_t>(i == 1 && carries ? rest : 0);
@@ -55,7 +55,7 @@ int plan_parts(Plan& plan, const CollectiveRequest& r) {
   }
 
   // An owner relays plain sums, unless it alone has the residual: then it relays y.
-  plan.owner_job = copy_only.job(width);
+  plan.owner_job = copy_only.job(r.x, width);
   if (r.is_sharded() && count) {
     Job& job = plan.parts[0].job;
     plan.owner_job = job;

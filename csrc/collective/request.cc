@@ -13,7 +13,7 @@ CollectiveRequest::CollectiveRequest(Arguments& arguments, const Limits& limits,
       max_sms(static_cast<int>(arguments.integer({"max_sms"}, 0, INT32_MAX))) {
   first.read(arguments, x, gathered ? "1" : "", "1", kCollectiveOptions);
   second.read(arguments, x, "2", "2", kCollectiveOptions);
-  if (auto given = arguments.named({"tag"})) tag = given->integer({"tag"}, INT64_MIN, INT64_MAX);
+  if (auto named = arguments.named({"tag"})) tag = named->integer({"tag"}, INT64_MIN, INT64_MAX);
   x.expect_device(device);
   x.expect_dtype(only(limits.dtype));
   if (x.dims() != 2)
@@ -22,11 +22,18 @@ CollectiveRequest::CollectiveRequest(Arguments& arguments, const Limits& limits,
     raise(kValueError, "x has width ", x.width(),
           ", but the communicator was made for hidden=", limits.hidden);
   }
-  split_rows(arguments, limits, rank);
+  if (op != kAllReduce && op != kReduceScatter)
+    first.expert_index.expect_absent("except in an all-reduce or a reduce-scatter");
+  const Sizes given = first.source_shape(x);
+  if (given.count != 2) {
+    raise(kValueError, first.expert_index.name, " has shape ", first.expert_index.shape(),
+          ", but must have two dimensions");
+  }
+  split_rows(arguments, limits, rank, given.at[0]);
 
   if (op != kReduceScatter) add_in.expect_absent("except in a reduce-scatter");
   if (op != kAllGather) gathered.expect_absent("except in an all-gather");
-  if (is_sharded() && (op != kAllReduce || !first.residual)) {
+  if (is_sharded() && (op != kAllReduce || (!first.residual && !first.residual_out))) {
     raise(kValueError, "a sharded residual needs an all-reduce and a residual");
   }
 
@@ -50,7 +57,8 @@ CollectiveRequest::CollectiveRequest(Arguments& arguments, const Limits& limits,
   overlaps.run();
 }
 
-void CollectiveRequest::split_rows(Arguments& arguments, const Limits& limits, int rank) {
+void CollectiveRequest::split_rows(Arguments& arguments, const Limits& limits, int rank,
+                                   int64_t x_rows) {
   const int ranks = limits.ranks, given = arguments.remaining();
   int64_t counts[kMaxRanks];
   if (given) {
@@ -60,12 +68,12 @@ void CollectiveRequest::split_rows(Arguments& arguments, const Limits& limits, i
     for (int i = 0; i < ranks; ++i) counts[i] = arguments.integer({"a count"}, 0, 1 << 30);
   } else {
     for (int i = 0; i < ranks; ++i)
-      counts[i] = op == kAllGather ? x.size(0) : x.size(0) / ranks + (i < x.size(0) % ranks);
+      counts[i] = op == kAllGather ? x_rows : x_rows / ranks + (i < x_rows % ranks);
   }
   rows = std::accumulate(counts, counts + ranks, int64_t{0});
   const int64_t expected = op == kAllGather ? counts[rank] : rows;
-  if (x.size(0) != expected)
-    raise(kValueError, "x has ", x.size(0), " rows, but counts ", Sizes{counts, ranks}, " needs ",
+  if (x_rows != expected)
+    raise(kValueError, "x has ", x_rows, " rows, but counts ", Sizes{counts, ranks}, " needs ",
           expected);
   if (op == kAllToAll && rows % ranks)
     raise(kValueError, "x has ", rows, " rows, but needs a multiple of the ", ranks, " ranks");

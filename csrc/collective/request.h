@@ -24,7 +24,7 @@ struct CollectiveRequest {
   int32_t first_row[kMaxRanks + 1] = {};
 
  private:
-  void split_rows(Arguments& counts, const Limits& limits, int rank);
+  void split_rows(Arguments& counts, const Limits& limits, int rank, int64_t x_rows);
   void check_dual(OverlapCheck& overlaps);
 };
 

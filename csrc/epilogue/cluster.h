@@ -174,6 +174,7 @@ class WarpTile {
 
   NORMFUSE_DEVICE void open(bool) {}
   NORMFUSE_DEVICE void await_open() const {}
+  NORMFUSE_DEVICE static int in_cta() { return gpu::threads() / kLanes; }
   NORMFUSE_DEVICE static int index() {
     return (gpu::block_x() * gpu::threads() + gpu::thread()) / kLanes;
   }

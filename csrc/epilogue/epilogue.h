@@ -3,8 +3,10 @@
 // no implicit fused multiply-add.
 #pragma once
 
+#include "epilogue/gate.h"
 #include "epilogue/quantize.h"
 #include "epilogue/recipe.h"
+#include "epilogue/rotate.h"
 #include "source/source.h"
 
 namespace normfuse {
@@ -14,7 +16,9 @@ class Epilogue {
   using T = typename R::T;
   using Tensor = Row<R::kFit>;
   static constexpr int kVectors = R::kVectors;
-  enum Pass { kSumSquares, kFindAmax, kWrite };
+  // Not so in OLMo's form of the sandwich, which ends at the sum.
+  static constexpr bool kNormalizes = R::may_have(kHasOut | kHasQuantized | kHasRstd);
+  enum Pass { kSumPostSquares, kSumSquares, kFindAmax, kWrite };
 
  public:
   // Only works out addresses, so it can overlap the kernel before.
@@ -25,11 +29,16 @@ class Epilogue {
         inner_(inner),
         residual_(row(job.residual, has(kResidualFp32) ? 4 : T::kBytes)),
         residual_out_(row(job.residual_out, residual_.bytes)),
-        weight_(job.weight, 0, 0, job.width, has(kWeightFp32) ? 4 : T::kBytes),
-        out_(row(job.out, T::kBytes)) {
+        weight_(stage_group(job.weight, has(kWeightFp32) ? 4 : T::kBytes)),
+        out_(row(job.out, T::kBytes)),
+        post_weight_(job.post_weight, 0, 0, job.width, has(kPostWeightFp32) ? 4 : T::kBytes),
+        gate_(row(job.gate, T::kBytes)),
+        rotation_(job, outer, inner, cluster.column(0, 0)) {
     if constexpr (!R::kLoops) {
       if (has(kHasResidual)) gpu::materialize(residual_.start);
       if (has(kHasResidualOut)) gpu::materialize(residual_out_.start);
+      if (has(kHasPostWeight)) gpu::materialize(post_weight_.start);
+      if (has(kHasGate)) gpu::materialize(gate_.start);
       gpu::materialize(weight_.start);
       gpu::materialize(out_.start);
     }
@@ -41,6 +50,7 @@ class Epilogue {
     for (int v = 0; v < kVectors; ++v) {
       source.prefetch(cluster_.column(0, v));
       if (has(kHasResidual)) residual_.prefetch(cluster_.column(0, v));
+      if (has(kHasGate)) gate_.prefetch(cluster_.column(0, v));
     }
   }
 
@@ -50,8 +60,9 @@ class Epilogue {
   NORMFUSE_DEVICE void run(Fill fill, Sink sink, bool last) {
     if constexpr (R::kLoops) {
       const int chunks = (job_.width + cluster_.columns() - 1) / cluster_.columns();
-      NORMFUSE_ROLLED  // one copy of `fill` serves all three passes
-      for (int pass = kSumSquares; pass <= kWrite; ++pass) run_pass(pass, chunks, fill, sink, last);
+      const Pass first = chunks > 1 && has(kHasPostWeight) ? kSumPostSquares : kSumSquares;
+      NORMFUSE_ROLLED  // one copy of `fill` serves every pass
+      for (int pass = first; pass <= kWrite; ++pass) run_pass(pass, chunks, fill, sink, last);
     } else {
       NORMFUSE_UNROLL
       for (int pass = kSumSquares; pass <= kWrite; ++pass) run_pass(pass, 1, fill, sink, last);
@@ -63,6 +74,11 @@ class Epilogue {
 
   NORMFUSE_DEVICE Tensor row(const View& view, int bytes) const {
     return {view, outer_, inner_, job_.width, bytes};
+  }
+
+  // Each group is a row to the kernel, and may have its own part of the weight.
+  NORMFUSE_DEVICE Tensor stage_group(const View& weight, int bytes) const {
+    return has(kHasGroupSize) ? row(weight, bytes) : Tensor(weight, 0, 0, job_.width, bytes);
   }
 
   NORMFUSE_DEVICE float& element(const View& view, int column = 0) const {
@@ -77,8 +93,8 @@ class Epilogue {
     uint32_t amax = 0;
     for (int chunk = 0; chunk < chunks; ++chunk) {
       // A looping cluster writes only in its last pass, so a call in place rereads its true inputs.
-      if (chunks > 1 || pass == kSumSquares)
-        load(chunk, fill, chunks == 1 || pass == kWrite, last && chunks == 1);
+      if (chunks > 1 || pass == kSumSquares) load(pass, chunk, chunks, fill, last && chunks == 1);
+      if (!kNormalizes) return;
       if (pass == kSumSquares) sum_squares(chunk, chunks, last && chunks == 1);
       if (pass == kFindAmax) amax = Larger{}(amax, chunk_amax(chunk));
       if (pass == kWrite) write(chunk, sink);
@@ -87,37 +103,71 @@ class Epilogue {
   }
 
   template <class Fill>
-  NORMFUSE_DEVICE void load(int chunk, Fill& fill, bool store_sum, bool may_release) {
-    Packed x[kVectors], residual[kVectors];
+  NORMFUSE_DEVICE void load(int pass, int chunk, int chunks, Fill& fill, bool may_release) {
+    Packed x[kVectors], residual[kVectors], post_weights[kVectors], gate[kVectors];
+    if (has(kHasCosSin)) rotation_.load_positions();
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      // Adding -0 changes nothing, not even the sign of a zero.
-      residual[v] = filled(residual_.bytes == 4 ? 0x80000000 : 0x80008000);
-      if (has(kHasResidual)) residual[v] = residual_.load(cluster_.column(chunk, v));
-      weights_[v] = has(kHasWeight) ? weight_.load(cluster_.column(chunk, v)) : Packed{};
+      const int column = cluster_.column(chunk, v);
+      gate[v] = gate_.load_if(has(kHasGate), column);
+      residual[v] = has(kHasResidual) ? residual_.load(column) : negative_zeros(residual_.bytes);
+      weights_[v] = weight_.load_if(has(kHasWeight), column);
+      if (!R::kLoops) post_weights[v] = post_weight_.load_if(has(kHasPostWeight), column);
     }
+    const float scale = residual_scale();
     fill(chunk, x);
     if (may_release && has(kReleaseAtStart)) gpu::release_dependents();
+    if (has(kHasCosSin)) rotation_.load_angles();
 
+    if (has(kHasPostWeight) && (chunks == 1 || pass == kSumPostSquares)) {
+      Floats terms[kVectors];
+      NORMFUSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) terms[v] = unpack<T>(x[v]);
+      find_rstd(terms, chunk, chunks, job_.post_eps, post_rstd_, may_release && !kNormalizes, [] {});
+    }
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
+      const int column = cluster_.column(chunk, v);
       if (has(kPassThrough)) {
         weights_[v] = x[v];  // kept as bits, since a float would not keep a NaN's payload
         continue;
       }
-      u_[v] = stage_add(unpack<T>(x[v]), residual[v], cluster_.column(chunk, v), store_sum);
+      if (has(kHasPostWeight))
+        x[v] = stage_post_norm(x[v], R::kLoops ? post_weight_.load(column) : post_weights[v]);
+      u_[v] = stage_add(unpack<T>(x[v]), residual[v], scale, column, chunks == 1 || pass == kWrite);
+      if (has(kHasGate)) activations_[v] = activation(unpack<T>(gate[v]), has(kHasSigmoid));
+      if (has(kHasGateFirst)) u_[v] *= activations_[v];
     }
   }
 
-  NORMFUSE_DEVICE Floats stage_add(const Floats& x, const Packed& residual, int column,
+  NORMFUSE_DEVICE Packed stage_post_norm(const Packed& x, const Packed& weight) const {
+    const Floats factor = offset_by(unpack<T>(weight, has(kPostWeightFp32)), job_.post_offset);
+    return stage_round(stage_weight(stage_norm(unpack<T>(x), post_rstd_), factor));
+  }
+
+  NORMFUSE_DEVICE Floats stage_add(const Floats& x, const Packed& residual, float scale, int column,
                                    bool store_sum) const {
     const Floats addend = unpack<T>(residual, has(kResidualFp32));
     Floats u;
     NORMFUSE_UNROLL
     for (int i = 0; i < kVector; ++i) u.at[i] = gpu::fma(x.at[i], job_.multiplier, addend.at[i]);
+    u = stage_scale(u, scale);
     const Packed rounded = pack<T>(u, has(kResidualFp32));
     if (store_sum && has(kHasResidualOut)) residual_out_.store(column, rounded);
     if (has(kRoundSum)) u = unpack<T>(rounded, has(kResidualFp32));
+    return u;
+  }
+
+  NORMFUSE_DEVICE float residual_scale() const {
+    if (!has(kHasResidualScale)) return job_.residual_multiplier;
+    const Row<Fit::kAny> one(job_.residual_scale, 0, 0, 1, has(kResidualScaleFp32) ? 4 : T::kBytes);
+    return one.template number<T>(0) * job_.residual_multiplier;
+  }
+
+  NORMFUSE_DEVICE Floats stage_scale(Floats u, float scale) const {
+    if (!has(kHasResidualScale | kHasResidualMultiplier)) return u;
+    u = unpack<T>(pack<T>(u, has(kResidualFp32)), has(kResidualFp32));
+    u *= scale;
     return u;
   }
 
@@ -126,23 +176,22 @@ class Epilogue {
     if (wanted && sum != 0x80000000) gpu::release_dependents();
   }
 
-  NORMFUSE_DEVICE void sum_squares(int chunk, int chunks, bool release) {
-    if (has(kPassThrough)) {
-      if (release) gpu::release_dependents();
-      return;
-    }
+  // Sets `rstd` once it has had the row's last chunk. `meanwhile` fills the wait for the cluster.
+  template <class Meanwhile>
+  NORMFUSE_DEVICE void find_rstd(const Floats (&terms)[kVectors], int chunk, int chunks, float eps,
+                                 float& rstd, bool release, Meanwhile meanwhile) {
     uint32_t sums[kVectors];
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       uint32_t squares[kVector];
       NORMFUSE_UNROLL
-      for (int i = 0; i < kVector; ++i) squares[i] = gpu::as_bits(u_[v].at[i] * u_[v].at[i]);
+      for (int i = 0; i < kVector; ++i) squares[i] = gpu::as_bits(terms[v].at[i] * terms[v].at[i]);
       sums[v] = tree<kVector>(squares, Add{});
     }
     release_once_known(release && has(kReleaseOnceLoaded), sums[0]);
     cluster_.contribute(sums, Add{});
     release_once_known(release && has(kReleaseOnceShuffled), sums[0]);
-    if (!R::kLoops) prepare_factors();
+    meanwhile();
     uint32_t sum = cluster_.collect(Add{});
     release_once_known(release, sum);
     if constexpr (R::kLoops) {
@@ -150,19 +199,31 @@ class Epilogue {
       if (chunk + 1 < chunks) return;
       if (chunks > 1) sum = cluster_.sum_of_chunks();
     }
-    rstd_value_ = gpu::rsqrt(gpu::fma(gpu::as_float(sum), job_.inverse_width, job_.eps));
-    if (has(kHasRstd) && cluster_.leads()) element(job_.rstd) = rstd_value_;
+    rstd = gpu::rsqrt(gpu::fma(gpu::as_float(sum), job_.inverse_width, eps));
+  }
+
+  NORMFUSE_DEVICE void sum_squares(int chunk, int chunks, bool release) {
+    if (has(kPassThrough)) {
+      if (release) gpu::release_dependents();
+      return;
+    }
+    find_rstd(u_, chunk, chunks, job_.eps, rstd_value_, release, [&] { prepare_factors(); });
+    if (chunk + 1 == chunks && has(kHasRstd) && cluster_.leads()) element(job_.rstd) = rstd_value_;
+  }
+
+  NORMFUSE_DEVICE static Floats offset_by(Floats weight, float offset) {
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) weight.at[i] += offset;
+    return weight;
   }
 
   NORMFUSE_DEVICE Floats weight_factor(int v) const {
-    Floats factor = unpack<T>(weights_[v], has(kWeightFp32));
-    NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; ++i) factor.at[i] += job_.weight_offset;
-    return factor;
+    return offset_by(unpack<T>(weights_[v], has(kWeightFp32)), job_.weight_offset);
   }
 
-  // Work that fills the wait for the cluster's sum. A looping kernel has no registers to spare.
+  // A looping kernel has no registers to spare for these.
   NORMFUSE_DEVICE void prepare_factors() {
+    if constexpr (R::kLoops) return;
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       factors_[v] = weight_factor(v);
@@ -171,26 +232,32 @@ class Epilogue {
     }
   }
 
-  NORMFUSE_DEVICE Floats stage_norm(Floats u) const {
-    NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; ++i) u.at[i] *= rstd_value_;
+  NORMFUSE_DEVICE static Floats stage_norm(Floats u, float rstd) {
+    u *= rstd;
     return u;
   }
 
-  NORMFUSE_DEVICE Floats stage_weight(Floats n, int v) const {
+  NORMFUSE_DEVICE Floats stage_weight(Floats n, const Floats& factor) const {
     if (has(kRoundBeforeWeight)) n = unpack<T>(pack<T>(n));
-    const Floats factor = R::kLoops ? weight_factor(v) : factors_[v];
-    NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; ++i) n.at[i] *= factor.at[i];
+    n *= factor;
     return n;
+  }
+
+  NORMFUSE_DEVICE Floats stage_gate(Floats y, int v) const {
+    if (!has(kHasGate) || has(kHasGateFirst)) return y;
+    if (has(kRoundBeforeWeight)) y = unpack<T>(pack<T>(y));
+    y *= activations_[v];
+    return y;
   }
 
   NORMFUSE_DEVICE static Packed stage_round(const Floats& y) { return pack<T>(y); }
 
-  // The stages between the sum of squares and the quantiser, for the vector at `column`.
+  // The stages from the norm to the rounding, for the vector at `column`.
   NORMFUSE_DEVICE Packed result(int v, [[maybe_unused]] int column) const {
     if (has(kPassThrough)) return weights_[v];
-    return stage_round(stage_weight(stage_norm(u_[v]), v));
+    const Floats factor = R::kLoops ? weight_factor(v) : factors_[v];
+    const Floats y = stage_weight(stage_norm(u_[v], rstd_value_), factor);
+    return stage_round(stage_gate(y, v));
   }
 
   NORMFUSE_DEVICE uint32_t chunk_amax(int chunk) const {
@@ -231,10 +298,16 @@ class Epilogue {
 
   template <class Sink>
   NORMFUSE_DEVICE void write(int chunk, Sink& sink) const {
+    Packed rotated[kVectors];
+    if (has(kHasCosSin)) {
+      NORMFUSE_UNROLL
+      for (int v = 0; v < kVectors; ++v) rotated[v] = result(v, cluster_.column(chunk, v));
+      rotation_.stage_rotate(rotated);
+    }
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int column = cluster_.column(chunk, v);
-      const Packed y = result(v, column);
+      const Packed y = has(kHasCosSin) ? rotated[v] : result(v, column);
       if (has(kHasOut)) out_.store(column, y);
       sink(column, y);
       if (has(kHasQuantized)) stage_quantize(column, unpack<T>(y));
@@ -244,10 +317,11 @@ class Epilogue {
   const Job& job_;
   typename R::Cluster& cluster_;
   const int outer_, inner_;
-  Tensor residual_, residual_out_, weight_, out_;
-  Floats u_[kVectors] = {}, factors_[kVectors] = {};
+  Tensor residual_, residual_out_, weight_, out_, post_weight_, gate_;
+  Rotation<R> rotation_;
+  Floats u_[kVectors] = {}, factors_[kVectors] = {}, activations_[kVectors] = {};
   Packed weights_[kVectors] = {};
-  float rstd_value_ = 1.0f, row_scale_ = 1.0f;
+  float post_rstd_ = 1.0f, rstd_value_ = 1.0f, row_scale_ = 1.0f;
 };
 
 }  // namespace normfuse

@@ -19,6 +19,9 @@ struct Recipe {
   // Cluster::open must know whether a row can need more than its one sum of squares.
   static constexpr bool kReducesAgain = kLoops || ((kAlways | kMaybe) & kReducingFlags);
 
+  NORMFUSE_DEVICE static constexpr bool always_has(Flags flag) { return kAlways & flag; }
+  NORMFUSE_DEVICE static constexpr bool may_have(Flags flag) { return (kAlways | kMaybe) & flag; }
+
   NORMFUSE_DEVICE static bool has(const Job& job, Flags flag) {
     return (kAlways & flag) || (kMaybe & flag & all_flags(job));
   }

@@ -20,6 +20,16 @@ struct Floats {
     NORMFUSE_UNROLL
     for (int i = 0; i < kVector; ++i) at[i] += other.at[i];
   }
+
+  NORMFUSE_DEVICE void operator*=(const Floats& other) {
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) at[i] *= other.at[i];
+  }
+
+  NORMFUSE_DEVICE void operator*=(float factor) {
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) at[i] *= factor;
+  }
 };
 
 struct Bf16 {
@@ -55,6 +65,12 @@ NORMFUSE_DEVICE Packed filled(uint32_t word) {
 }
 
 constexpr uint32_t kNanInEveryDtype = 0x7FFF7FFF;
+NORMFUSE_DEVICE float not_a_number() { return gpu::as_float(kNanInEveryDtype); }
+
+// Adding -0 changes nothing, not even the sign of a zero.
+NORMFUSE_DEVICE Packed negative_zeros(int bytes) {
+  return filled(bytes == 4 ? 0x80000000 : 0x80008000);
+}
 
 // In the functions below, `fp32` overrides T at run time: weights and residuals may be either.
 template <class T>
@@ -103,15 +119,30 @@ struct Row {
     if (holds(column)) gpu::prefetch(at(column));
   }
 
-  NORMFUSE_DEVICE Packed load(int column) const {
+  // One element, of a row of T or fp32.
+  template <class T>
+  NORMFUSE_DEVICE float number(int column) const {
+    if (bytes == 4) return *reinterpret_cast<const float*>(at(column));
+    return T::unpack(filled(*reinterpret_cast<const uint16_t*>(at(column))), 0);
+  }
+
+  // One element, of a row of int32 or int64.
+  NORMFUSE_DEVICE int64_t integer(int column) const {
+    if (bytes == 4) return *reinterpret_cast<const int32_t*>(at(column));
+    return *reinterpret_cast<const int64_t*>(at(column));
+  }
+
+  NORMFUSE_DEVICE Packed load(int column) const { return load_if(true, column); }
+
+  NORMFUSE_DEVICE Packed load_if(bool wanted, int column) const {
     Packed p = {};
     if constexpr (kAligned) {
-      if (holds(column)) p.quad[0] = gpu::load(at(column));
-      if (holds(column) && bytes == 4) p.quad[1] = gpu::load(at(column) + 16);
+      if (wanted && holds(column)) p.quad[0] = gpu::load(at(column));
+      if (wanted && holds(column) && bytes == 4) p.quad[1] = gpu::load(at(column) + 16);
     } else {
       NORMFUSE_UNROLL
       for (int i = 0; i < kVector; ++i) {
-        if (column + i >= width) break;
+        if (!wanted || column + i >= width) break;
         if (bytes == 4) p.word(i) = *reinterpret_cast<const uint32_t*>(at(column + i));
         if (bytes == 2)
           p.word(i / 2) |= uint32_t{*reinterpret_cast<const uint16_t*>(at(column + i))}

@@ -43,7 +43,7 @@ struct NativeKernel {
   Flags always, maybe, fixed_release;
   uint32_t releases, dtypes;  // sets
   int vectors, terms, lanes, threads, senders;
-  bool takes_one_cta, takes_many_ctas, aligned, exact, flat, loops;
+  bool takes_one_cta, takes_many_ctas, aligned, exact, flat, loops, linear;
 
   bool serves(Flags flags) const { return (flags & ~kSchedulingFlags & ~maybe) == always; }
 

@@ -17,12 +17,16 @@ namespace normfuse {
 
 inline std::string shown(double value) { return std::isnan(value) ? "nan" : text(value); }
 
-// Checks the tensor whose rows a call normalises.
-inline void check_rows(const Tensor& x) {
-  x.expect_dtype({kFloatDtypes});
+inline void check_width(const Tensor& x) {
   if (x.dims() == 0) raise(kValueError, x.name, " has no dimensions, but must have at least one");
   if (x.width() > kMaxWidth)
     raise(kValueError, x.name, " has width ", x.width(), ", but may have at most ", kMaxWidth);
+}
+
+// Checks the tensor whose rows a call normalises.
+inline void check_rows(const Tensor& x) {
+  x.expect_dtype({kFloatDtypes});
+  check_width(x);
 }
 
 // Can the aligned kernels, which move eight columns at once, serve this tensor?
@@ -55,11 +59,17 @@ class Operands : public Table::Values {
 
   // Of those that the job views.
   bool is_aligned() const {
-    bool all = true;
+    bool all = static_cast<int64_t>(this->group_size) % kVector == 0;
     for_each([&](const Row& row, const Tensor& tensor) {
       all = all && (!row.view || !row.is_vectorized || normfuse::is_aligned(tensor));
+      if (row.shape == Shape::kTable) all = all && tensor.width() % (2 * kVector) == 0;
     });
     return all;
+  }
+
+  // The columns that share a norm.
+  int64_t norm_width(int64_t width) const {
+    return this->group_size ? static_cast<int64_t>(this->group_size) : width;
   }
 
   const char* suffix = "";  // on the names in errors
@@ -78,16 +88,19 @@ class Operands : public Table::Values {
     if (arguments.has_tail()) read_tail(arguments, tail_suffix);
   }
 
-  // The tensors that a format describes, and scratch space, are for the caller to check. An
-  // owner's tensors have `owner_shape`, which differs only under a sharded residual.
+  // The caller checks the tensors that a format describes, scratch space, and the shapes of the
+  // experts and of a rotation. An owner's tensors have `owner_shape`, which differs only under a
+  // sharded residual.
   void check(const Tensor& source, Sizes shape, Sizes owner_shape, Function function) const {
+    check_company(function);
+    const int64_t columns = weight_width(shape.at[shape.count - 1]);
     // Others may take their dtype from a required tensor, so those come first.
     for_each([&](const Row& row, const Tensor& tensor) {
-      if (row.required) check_tensor(row, tensor, source, shape, function);
+      if (row.required) check_tensor(row, tensor, source, shape, columns);
     });
     for_each([&](const Row& row, const Tensor& tensor) {
       if (!row.required)
-        check_tensor(row, tensor, source, row.by_owner ? owner_shape : shape, function);
+        check_tensor(row, tensor, source, row.by_owner ? owner_shape : shape, columns);
     });
     NORMFUSE_EACH_ROW
     for (const auto& row : Table::kScalars) {
@@ -118,12 +131,23 @@ class Operands : public Table::Values {
   Flags given_flags() const {
     Flags flags = 0;
     for_each([&](const Row& row, const Tensor& tensor) {
-      flags |= row.given_flag | (tensor.dtype == Dtype::kFp32 ? row.fp32_flag : 0);
+      const bool is_wide = tensor.dtype == Dtype::kFp32 || tensor.dtype == Dtype::kI64;
+      flags |= row.given_flag | (is_wide ? row.wide_flag : 0);
     });
     NORMFUSE_EACH_ROW
     for (const auto& row : Table::kScalars)
       flags |= this->*row.value != row.default_value ? row.given_flag : 0;
     return flags;
+  }
+
+  // The set of optional stages that a Triton kernel must have, for a job with these flags.
+  static uint32_t stages_for(Flags flags) {
+    uint32_t stages = 0, stage = 1;
+    for (const Flags its_flags : kOptionalStageFlags) {
+      if (flags & its_flags) stages |= stage;
+      stage *= 2;
+    }
+    return stages;
   }
 
   // All but rows, heads and the views. The static scale is left to the caller, who checks it.
@@ -133,9 +157,11 @@ class Operands : public Table::Values {
     job.width = static_cast<int32_t>(width);
     job.inverse_width = 1.0f / static_cast<float>(width);
     NORMFUSE_EACH_ROW
-    for (const auto& row : Table::kScalars)
-      job.*row.field =
-          row.domain == Domain::kStaticScale ? 1 : static_cast<float>(this->*row.value);
+    for (const auto& row : Table::kScalars) {
+      if (row.field)
+        job.*row.field =
+            row.domain == Domain::kStaticScale ? 1 : static_cast<float>(this->*row.value);
+    }
     if (!this->weight) job.weight_offset = 1;  // the kernels read no weight as zeros
     return job;
   }
@@ -165,25 +191,64 @@ class Operands : public Table::Values {
     }
     for (const auto& row : Table::kScalars) {
       if (row.positional) continue;
-      if (auto one = arguments.named({row.name, tail_suffix}))
-        this->*row.value = one->number(label(row));
+      auto one = arguments.named({row.name, tail_suffix});
+      if (!one) continue;
+      const int most = row.domain == Domain::kSwitch ? 1 : kMaxWidth;
+      this->*row.value = row.field ? one->number(label(row)) : one->integer(label(row), 0, most);
     }
+  }
+
+  // May these operands be given to this function, and together?
+  [[gnu::always_inline]] void check_company(Function function) const {
+    uint32_t families = ~0u;
+    Name narrowest = {""};
+    auto admit = [&](const OperandRow& row, Name name) {
+      if (row.refused_by & bit(function)) {
+        raise(kValueError, name, " must be None in a ",
+              function == Function::kDual ? "dual norm" : "collective");
+      }
+      if (row.needs != kNoOperand && !*at(row.needs, nullptr)) {
+        raise(kValueError, name, " must be None when there is no ",
+              Table::kTensors[row.needs].name);
+      }
+      if (!(families & row.families))
+        raise(kValueError, name, " cannot be combined with ", narrowest);
+      if (families & ~row.families) narrowest = name;
+      families &= row.families;
+    };
+    for_each([&](const Row& row, const Tensor& tensor) { admit(row, tensor.name); });
+    NORMFUSE_EACH_ROW
+    for (const auto& row : Table::kScalars) {
+      if (!row.positional && this->*row.value != row.default_value) admit(row, label(row));
+    }
+  }
+
+  // With groups, a weight may have the width of one.
+  int64_t weight_width(int64_t width) const {
+    const int64_t group = norm_width(width);
+    if (group == width) return width;
+    if (width % group)
+      raise(kValueError, "group_size is ", group, ", but must divide the width, which is ", width);
+    if (this->rstd) raise(kValueError, this->rstd.name, " cannot be combined with group_size");
+    const Tensor& weight = this->weight;
+    if (weight && (weight.dims() != 1 || (weight.width() != width && weight.width() != group))) {
+      raise(kValueError, weight.name, " has shape ", weight.shape(), ", but must have shape [",
+            width, "] or [", group, "]");
+    }
+    return weight ? weight.width() : width;
   }
 
   [[gnu::always_inline]] void check_tensor(const Row& row, const Tensor& tensor,
                                            const Tensor& source, Sizes rows,
-                                           Function function) const {
-    if (row.refused_by & bit(function))
-      tensor.expect_absent(function == Function::kDual ? "in a dual norm" : "in a collective");
-    if (row.needs != kNoOperand && !*at(row.needs, &source))
-      raise(kValueError, tensor.name, " must be None when there is no ",
-            Table::kTensors[row.needs].name);
-    if (row.shape > Shape::kPerRow) return;
-    const Sizes shape = row.shape == Shape::kRows      ? rows
-                        : row.shape == Shape::kColumns ? Sizes{rows.at + rows.count - 1, 1}
-                                                       : Sizes{rows.at, rows.count - 1};
+                                           int64_t columns) const {
+    if (row.shape >= Shape::kValues) return;
     const Tensor* like = at(row.like, &source);
-    tensor.expect(source.raw->device, {row.dtypes, like ? like->dtype : Dtype::kOther}, shape);
+    tensor.expect_device(source.raw->device);
+    tensor.expect_dtype({row.dtypes, !like ? Dtype::kOther : *like ? like->dtype : source.dtype});
+    if (row.shape == Shape::kRows) tensor.expect_shape(rows);
+    if (row.shape == Shape::kColumns) tensor.expect_shape({&columns, 1});
+    if (row.shape == Shape::kPerRow) tensor.expect_shape({rows.at, rows.count - 1});
+    if (row.shape == Shape::kOne) tensor.expect_one_element();
   }
 };
 

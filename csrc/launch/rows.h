@@ -15,7 +15,7 @@ class RowSpace {
   static constexpr int kMostTensors = 1 + Operands<Table>::kTensors;
 
   // How a tensor follows the rows of the source.
-  enum Kind { kSameShape, kOnePerRow, kFlatRows, kNotAtAll };
+  enum Kind { kSameShape, kOnePerRow, kFlatRows, kPerToken, kPerAxisAndToken, kLookedUp, kNotAtAll };
 
   struct Follower {
     const Tensor* tensor;
@@ -28,20 +28,18 @@ class RowSpace {
   };
 
  public:
-  // `source` has elements. `job` has all but rows, heads and the views.
-  RowSpace(const Tensor& source, View Parameters::* view, const Operands<Table>& operands,
-           const Parameters& job)
+  // `shape` has elements, and is the source's unless the job looks its rows up. `job` has all but
+  // rows, heads and the views. A row has `groups` norms, each of which is a row to the kernel.
+  RowSpace(const Tensor& source, View Parameters::* view, Sizes shape,
+           const Operands<Table>& operands, const Parameters& job, int64_t groups = 1)
       : job_(job) {
-    followers_[tensors_++] = {&source, view, kSameShape};
-    const Kind scales = job.flags & kComputedScaleFlags ? kFlatRows : kNotAtAll;
+    const Flags flags = job.get_flags();
+    followers_[tensors_++] = {&source, view, flags & kHasExpertIndex ? kLookedUp : kSameShape};
     operands.for_each([&](const auto& row, const Tensor& tensor) {
-      const Kind kind = row.shape == Shape::kColumns  ? kNotAtAll
-                        : row.shape == Shape::kPerRow ? kOnePerRow
-                        : row.shape == Shape::kScales ? scales
-                                                      : kSameShape;
-      if (row.view) followers_[tensors_++] = {&tensor, row.view, kind};
+      if (row.view) followers_[tensors_++] = {&tensor, row.view, kind_of(row.shape, flags)};
     });
-    find_axes(source.shape());
+    if (groups > 1) add_group_axis(groups);
+    find_axes(shape);
   }
 
   bool is_one_launch() const {
@@ -56,6 +54,44 @@ class RowSpace {
   }
 
  private:
+  static Kind kind_of(Shape shape, Flags flags) {
+    switch (shape) {
+      case Shape::kColumns:
+      case Shape::kOne:
+      case Shape::kPairs:
+        return kNotAtAll;
+      case Shape::kPerRow:
+        return kOnePerRow;
+      case Shape::kScales:
+        return flags & kComputedScaleFlags ? kFlatRows : kNotAtAll;
+      case Shape::kTable:
+        return kLookedUp;
+      case Shape::kPositions:
+        return flags & kHasAxes ? kPerAxisAndToken : kPerToken;
+      default:
+        return kSameShape;
+    }
+  }
+
+  // A tensor that spans the row has a share for each group. One group's weight, or a static scale,
+  // serves them all.
+  void add_group_axis(int64_t groups) {
+    Axis& axis = axes_[count_++];
+    axis.size = groups;
+    for (int i = 0; i < tensors_; ++i) {
+      const Tensor& tensor = *followers_[i].tensor;
+      const bool spans = followers_[i].kind != kNotAtAll || tensor.elements > job_.width;
+      axis.stride[i] = spans ? tensor.width() / groups * tensor.column_stride() : 0;
+    }
+  }
+
+  static int64_t stride_of(const Follower& f, int dim, bool is_heads, int64_t rows_inside) {
+    if (f.kind <= kOnePerRow) return f.tensor->stride(dim);
+    if (f.kind == kFlatRows) return rows_inside * f.tensor->stride(0);
+    if (f.kind >= kLookedUp || is_heads) return 0;
+    return f.tensor->stride(dim + (f.kind == kPerAxisAndToken));
+  }
+
   void find_axes(Sizes shape) {
     int64_t rows_inside = 1;
     for (int dim = shape.count - 2; dim >= 0; rows_inside *= shape.at[dim--]) {
@@ -64,10 +100,7 @@ class RowSpace {
       axis.size = shape.at[dim];
       bool merges = count_ > 0;
       for (int i = 0; i < tensors_; ++i) {
-        const Follower& f = followers_[i];
-        axis.stride[i] = f.kind == kNotAtAll   ? 0
-                         : f.kind == kFlatRows ? rows_inside * f.tensor->stride(0)
-                                               : f.tensor->stride(dim);
+        axis.stride[i] = stride_of(followers_[i], dim, dim == shape.count - 2, rows_inside);
         merges = merges && axis.stride[i] == axes_[count_ - 1].stride[i] * axes_[count_ - 1].size;
       }
       if (merges) axes_[count_ - 1].size *= axis.size;
@@ -103,10 +136,14 @@ class RowSpace {
 
   View view_of(int i, int64_t offset) const {
     const Tensor& tensor = *followers_[i].tensor;
+    const Kind kind = followers_[i].kind;
+    const int across = kind == kPerAxisAndToken ? 0 : tensor.dims() - 1;
     const bool has_columns =
-        followers_[i].kind != kOnePerRow && tensor.dims() > 0 && tensor.width() > 1;
-    return {tensor.data + offset * tensor.bytes(), axes_[1].stride[i], axes_[0].stride[i],
-            has_columns ? tensor.column_stride() : 0};
+        kind != kOnePerRow && kind != kPerToken && across >= 0 && tensor.size(across) > 1;
+    const bool has_own_rows = kind == kLookedUp && tensor.size(0) > 1;
+    return {tensor.data + offset * tensor.bytes(), axes_[1].stride[i],
+            has_own_rows ? tensor.stride(0) : axes_[0].stride[i],
+            has_columns ? tensor.stride(across) : 0};
   }
 
   Parameters job_;

@@ -5,34 +5,52 @@
 
 namespace normfuse {
 
-enum class Shape : uint8_t { kRows, kColumns, kPerRow, kValues, kScales, kScratch };
-enum class Domain : uint8_t { kFinite, kNotNegative, kStaticScale };
+enum class Shape : uint8_t {
+  kRows,
+  kColumns,
+  kPerRow,
+  kOne,
+  kChoices,
+  kTokens,
+  kTable,
+  kPositions,
+  kPairs,
+  kValues,
+  kScales,
+  kScratch
+};
+enum class Domain : uint8_t { kFinite, kNotNegative, kStaticScale, kSwitch, kCount };
 enum class Function : uint8_t { kNorm, kDual, kCollective };
 
 // One row refers to another by its index, or by one of these.
 constexpr int kNoOperand = -1, kSource = -2;
 
-template <class Values, class Parameters>
-struct TensorRow {
+struct OperandRow {
   const char* name;
-  Tensor Values::* value;
-  View Parameters::* view;  // null if the job has none
-  Shape shape;
-  int like, replaces, needs;
-  uint32_t dtypes, refused_by;  // sets
-  Flags given_flag, fp32_flag;
-  bool written, required, by_owner, is_vectorized, positional;
+  int needs;
+  uint32_t refused_by, families;  // sets
+  Flags given_flag;
+  bool by_owner, positional;
 };
 
 template <class Values, class Parameters>
-struct ScalarRow {
-  const char *label, *name, *suffixes;
+struct TensorRow : OperandRow {
+  Tensor Values::* value;
+  View Parameters::* view;  // null if the job has none
+  Shape shape;
+  int like, replaces;
+  uint32_t dtypes;  // a set
+  Flags wide_flag;
+  bool written, required, is_vectorized;
+};
+
+template <class Values, class Parameters>
+struct ScalarRow : OperandRow {
+  const char *label, *suffixes;
   double Values::* value;
-  float Parameters::* field;
+  float Parameters::* field;  // null if the job has none
   Domain domain;
   double default_value;
-  Flags given_flag;
-  bool positional;
 };
 
 struct Format {

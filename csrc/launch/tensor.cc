@@ -119,4 +119,8 @@ void Tensor::expect_shape(Sizes wanted) const {
   raise(kValueError, name, " has shape ", shape(), ", but must have shape ", wanted);
 }
 
+void Tensor::expect_one_element() const {
+  if (elements != 1) raise(kValueError, name, " has ", elements, " elements, but must have one");
+}
+
 }  // namespace normfuse

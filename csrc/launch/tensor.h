@@ -79,6 +79,7 @@ struct Tensor {
   }
   void expect_device(DLDevice device) const;
   void expect_shape(Sizes wanted) const;
+  void expect_one_element() const;
 
   // Checks device, dtype and shape, if the tensor is there.
   void expect(DLDevice device, Allowed allowed, Sizes wanted) const {

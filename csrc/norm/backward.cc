@@ -12,6 +12,7 @@ class Backward : public Operands<BackwardTable> {
     pdl_ = arguments.integer({"pdl"}, 0, 1);
     check_rows(d_out_);
     check(d_out_, d_out_.shape(), d_out_.shape(), Function::kNorm);
+    if (gate || group_size) saved.expect_dtype(only(d_out_.dtype));
     if (d_weight) check_partials();
     OverlapCheck overlaps;
     overlaps.reads(d_out_);
@@ -21,7 +22,7 @@ class Backward : public Operands<BackwardTable> {
 
   void launch() const {
     Gpu& gpu = Gpu::of(d_out_.raw->device, d_out_.name);
-    const bool has_work = d_out_.elements && (d_x || d_residual || d_weight);
+    const bool has_work = d_out_.elements && (d_x || d_residual || d_gate || d_weight);
     const int64_t shares = has_work ? launch_rows(gpu) : 0;
     if (d_weight.elements) launch_weight_gradient(gpu, shares);
   }
@@ -38,19 +39,24 @@ class Backward : public Operands<BackwardTable> {
     }
   }
 
-  // Returns how many rows of `partials` the launches filled.
+  // Returns how many shares of d_weight the launches wrote. A row of `partials` holds one for each
+  // group, if the weight has one group's width.
   int64_t launch_rows(Gpu& gpu) const {
-    const int64_t width = d_out_.width();
-    BackwardJob whole = job(width, given_flags());
-    whole.wanted =
-        (d_x ? kWantX : 0) | (d_residual ? kWantResidual : 0) | (d_weight ? kWantWeight : 0);
-    RowSpace<BackwardTable> rows(d_out_, &BackwardJob::d_out, *this, whole);
+    const int64_t width = d_out_.width(), group = norm_width(width), groups = width / group;
+    // As in the forward pass, that flag says that each group has its own part of the weight.
+    BackwardJob whole = job(group, given_flags() & ~(weight.elements > group ? 0 : kHasGroupSize));
+    whole.groups = static_cast<int32_t>(groups);
+    whole.wanted = (d_x ? kWantX : 0) | (d_residual ? kWantResidual : 0) |
+                   (d_weight ? kWantWeight : 0) | (d_gate ? kWantGate : 0);
+    RowSpace<BackwardTable> rows(d_out_, &BackwardJob::d_out, d_out_.shape(), *this, whole);
     const bool aligned =
         is_aligned() && normfuse::is_aligned(d_out_) && normfuse::is_aligned(partials);
-    const Variant& variant =
-        choose_variant({Family::kBackward, d_out_.dtype, saved.dtype, width, aligned});
+    const uint32_t stages = stages_for(given_flags() & (kHasGate | kHasGroupSize));
+    const Variant& variant = choose_variant(
+        {Family::kBackward, d_out_.dtype, saved.dtype, group, aligned, false, stages});
 
-    int64_t programs = int64_t{gpu.facts.sms} * variant.programs_per_sm;
+    // For each group.
+    int64_t programs = std::max<int64_t>(1, gpu.facts.sms * variant.programs_per_sm / groups);
     if (partials) {
       int64_t launches = 0;
       rows.for_each_job([&](const BackwardJob&) { ++launches; });
@@ -64,10 +70,10 @@ class Backward : public Operands<BackwardTable> {
     rows.for_each_job([&](BackwardJob job) {
       job.partials = partials ? partials.data + shares * width * 4 : nullptr;
       const int64_t grid = std::min<int64_t>(programs, divide_up(job.rows, variant.rows));
-      gpu.launch(variant, grid, pdl_, job, {job.rows, width});
+      gpu.launch(variant, grid * groups, pdl_, job, {job.rows * groups, group});
       shares += grid;
     });
-    return shares;
+    return d_weight.elements == width ? shares : shares * groups;
   }
 
   void launch_weight_gradient(Gpu& gpu, int64_t shares) const {

@@ -15,8 +15,11 @@ struct Work {
       fits &= compact(jobs[i], parameters[i]);
       heads = std::max(heads, parameters[i].heads);
       outers = std::max(outers, parameters[i].outers);
+      rows += jobs[i].rows;
+      const bool rotates = jobs[i].get_flags() & kHasCosSin;
+      is_whole &= jobs[i].width == width && (!rotates || 2 * jobs[i].pairs == width);
     }
-    fits &= needs.aligned && outers <= kMaxOuters;
+    fits &= needs.aligned;
   }
 
   bool is_served_by(const NativeKernel& kernel) const {
@@ -27,8 +30,9 @@ struct Work {
   const Job* jobs;
   int count;
   Dtype dtype;
-  int width, heads = 0, outers = 0;
+  int width, heads = 0, outers = 0, rows = 0;
   bool fits = true;
+  bool is_whole = true;  // every job has that width, and rotates all of it or none
   CompactJob parameters[2] = {};
 };
 
@@ -41,7 +45,8 @@ const char* plan(Gpu& gpu, const Work& work, const Choice& choice, Launch& launc
   const NativeKernel& kernel = *choice.kernel;
   if (!gpu.has(kernel, work.dtype)) return "there is no image of it for this GPU and dtype";
   if (!work.is_served_by(kernel)) return "it is compiled for other operands or options";
-  if (!work.fits) return "it needs aligned rows, with strides below 2^31";
+  if (!work.fits || (!kernel.linear && work.outers > kMaxOuters))
+    return "it needs aligned rows, with strides below 2^31";
   if (kernel.flat && work.outers > 1) return "it needs evenly spaced rows";
   if (!(kernel.releases & 1u << choice.release)) return "it has no such release";
 
@@ -55,7 +60,8 @@ const char* plan(Gpu& gpu, const Work& work, const Choice& choice, Launch& launc
   const int columns = (kernel.lanes ? kernel.lanes : cluster * warps * lanes) * thread_columns;
   if (work.width > columns || !kernel.holds(work.width, cluster * warps, lanes))
     return "the row is too wide";
-  if (kernel.exact && work.width != columns) return "its threads must fill the row exactly";
+  if (kernel.exact && (work.width != columns || !work.is_whole))
+    return "its threads must fill the row exactly";
   if (cluster > 1 && cluster > gpu.max_cluster(gpu.kernel(kernel, work.dtype)))
     return "this stream's share of the GPU cannot hold such a cluster";
 
@@ -64,13 +70,18 @@ const char* plan(Gpu& gpu, const Work& work, const Choice& choice, Launch& launc
             static_cast<unsigned>(kernel.lanes ? kernel.threads : warps * lanes),
             static_cast<unsigned>(cluster),
             bool(work.jobs[0].flags & kPdl)};
+  if (kernel.linear) {
+    launch.grid[0] = 0, launch.grid[1] = launch.grid[2] = 1;
+    for (int i = 0; i < work.count; ++i)
+      launch.grid[0] += divide_up(work.jobs[i].rows, rows_per_cta(kernel));
+  }
   return nullptr;
 }
 
 bool matches(const Rule& rule, const Work& work, int sms) {
   if (work.width < rule.least_width || work.width > rule.most_width) return false;
-  int64_t rows = work.jobs[0].rows;
-  if (work.count == 2) {
+  int64_t rows = work.rows;
+  if (work.count == 2 && !(work.jobs[0].get_flags() & kHasCosSin)) {
     // Those of its grid, which covers the larger of each dimension in whole CTAs.
     const int step = rule.choice.kernel ? rows_per_cta(*rule.choice.kernel) : 1;
     rows = int64_t{divide_up(work.heads, step)} * step * work.outers;
@@ -134,9 +145,8 @@ bool launch_native(Gpu& gpu, const Needs& needs, const Job* jobs, int count,
 
   const Release& release = kReleases[choice->release];
   for (int i = 0; i < count; ++i) work.parameters[i].flags |= release.flags & ~kernel.fixed_release;
-  const int64_t rows = jobs[0].rows + (count == 2 ? jobs[1].rows : 0);
   gpu.launch(gpu.kernel(kernel, work.dtype), launch, work.parameters, count * sizeof(CompactJob),
-             {rows, work.width, release.name});
+             {work.rows, work.width, release.name});
   return true;
 }
 

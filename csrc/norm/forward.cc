@@ -10,8 +10,9 @@ namespace {
 
 using Forced = std::optional<Choice>;
 
-RowSpace<ForwardTable> rows_of(const Tensor& x, const Request& request) {
-  return {x, &Job::x, request, request.job(x.width())};
+RowSpace<ForwardTable> rows_of(const Tensor& x, Sizes shape, const Request& request) {
+  const int64_t groups = request.group_size ? x.width() / request.norm_width(x.width()) : 1;
+  return {x, &Job::x, shape, request, request.job(x, x.width()), groups};
 }
 
 // Or a refusal could come after something had been written.
@@ -35,11 +36,16 @@ void launch(Gpu& gpu, const Needs& needs, const Parameters& parameters, const Jo
   gpu.launch(variant, programs, jobs[0].flags & kPdl, parameters, {rows, needs.width});
 }
 
-void launch_norm(const Tensor& x, const Request& request, const Forced& forced) {
+void launch_norm(const Tensor& x, Sizes shape, const Request& request, const Forced& forced) {
   Gpu& gpu = Gpu::of(x.raw->device, x.name);
-  if (x.elements == 0) return;
+  if (std::count(shape.at, shape.at + shape.count, 0)) return;
+  if (request.scale_spans_groups(x.width())) {
+    expect_one_launch(forced, false);
+    launch_norm(x, shape, request.without_quantizer(), forced);
+    return launch_norm(request.out, shape, request.quantizer_alone(), forced);
+  }
   const Needs needs = request.needs(Family::kForward, x);
-  auto rows = rows_of(x, request);
+  auto rows = rows_of(x, shape, request);
   expect_one_launch(forced, rows.is_one_launch());
   rows.for_each_job([&](const Job& job) { launch(gpu, needs, job, &job, forced); });
 }
@@ -49,7 +55,7 @@ bool launch_together(const Tensor (&x)[2], const Request (&requests)[2], const F
   Gpu& gpu = Gpu::of(x[0].raw->device, x[0].name);
   std::array<Job, 2> jobs;
   for (int i = 0; i < 2; ++i) {
-    auto rows = rows_of(x[i], requests[i]);
+    auto rows = rows_of(x[i], x[i].shape(), requests[i]);
     if (!rows.is_one_launch()) return false;
     rows.for_each_job([&](const Job& job) { jobs[i] = job; });
   }
@@ -76,7 +82,7 @@ void dual_norm(const Tensor (&x)[2], const Request (&requests)[2], const Forced&
   overlaps.run();
   if (launch_together(x, requests, forced)) return;
   expect_one_launch(forced, false);
-  for (int i = 0; i < 2; ++i) launch_norm(x[i], requests[i], forced);
+  for (int i = 0; i < 2; ++i) launch_norm(x[i], x[i].shape(), requests[i], forced);
 }
 
 }  // namespace
@@ -86,12 +92,13 @@ NORMFUSE_EXPORT(norm, 1 + kRequestArguments, 1 + kRequestArguments) {
   Request request;
   request.read(arguments, x, "", "", kLocalOptions);
   check_rows(x);
-  request.check(x, x.shape(), x.shape(), Function::kNorm);
+  const Sizes shape = request.source_shape(x);
+  request.check(x, shape, shape, Function::kNorm);
   OverlapCheck overlaps;
   overlaps.reads(x);
   request.add_to(overlaps, &x);
   overlaps.run();
-  launch_norm(x, request, forced_choice(arguments));
+  launch_norm(x, shape, request, forced_choice(arguments));
 }
 
 NORMFUSE_EXPORT(dual_norm, 2 + 2 * kRequestArguments, 2 + 2 * kRequestArguments) {

@@ -43,6 +43,17 @@ NORMFUSE_DEVICE float rsqrt(float value) {
   return value;
 }
 
+// The Triton kernels name these same two instructions.
+NORMFUSE_DEVICE float exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+NORMFUSE_DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 NORMFUSE_DEVICE uint32_t pack_bf16(float low, float high) {
   uint32_t word;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));

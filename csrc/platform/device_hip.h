@@ -72,6 +72,10 @@ NORMFUSE_DEVICE float divide(float a, float b) { return a / b; }
 // The bare instruction, which is what Triton's rsqrt becomes.
 NORMFUSE_DEVICE float rsqrt(float value) { return __builtin_amdgcn_rsqf(value); }
 
+// What Triton's exp2 and division become.
+NORMFUSE_DEVICE float exp2(float value) { return __builtin_exp2f(value); }
+NORMFUSE_DEVICE float reciprocal(float value) { return 1.0f / value; }
+
 template <class Half>
 NORMFUSE_DEVICE uint32_t pack_halves(float low, float high) {
   // The barrier keeps a multiplication from fusing with the conversion, which would round once.

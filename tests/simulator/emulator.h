@@ -93,6 +93,8 @@ inline uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value
 inline float fma(float a, float b, float c) { return std::fma(a, b, c); }
 inline float divide(float a, float b) { return a / b; }
 inline float rsqrt(float value) { return 1.0f / std::sqrt(value); }
+inline float exp2(float value) { return static_cast<float>(std::exp2(double{value})); }
+inline float reciprocal(float value) { return 1.0f / value; }
 
 // Rounds to nearest even in a small format, and saturates at `largest` if that is finite.
 inline uint32_t narrow(float value, int exponent_bits, int fraction_bits,

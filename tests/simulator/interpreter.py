@@ -49,6 +49,15 @@ def _fma(x, y, z):
     return interpreter.TensorHandle(exact.astype(np.float32), z.dtype.scalar)
 
 
+_INSTRUCTIONS = {"ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
+
+
+def _assembly(code, constraints, arguments, dtype, is_pure, pack, **_):
+    """The interpreter runs no inline assembly. These round as emulator.h's do."""
+    exact = _INSTRUCTIONS[code.split()[0]](arguments[0].handle.data.astype(np.float64))
+    return tl.tensor(interpreter.TensorHandle(exact.astype(np.float32), dtype), arguments[0].type)
+
+
 def _scalar(value, kind):
     _, dtype, array_type = SCALARS[kind]
     return tl.tensor(interpreter.TensorHandle(np.array([value], array_type), dtype), dtype)
@@ -74,6 +83,7 @@ def _prepare():
     BUILDER.create_fma = _fma
     interpreter._patch_lang(_scalar)  # it patches the modules that the function can see
     interpreter._patch_lang(tl.standard.sum.fn)
+    tl.inline_asm_elementwise = _assembly
     # Triton would patch its language again at every call, which is most of its running time.
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
 

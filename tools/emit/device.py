@@ -7,8 +7,7 @@ from emit import Lines, constant, literal, mask, public, source
 from normfuse.spec import constants, flags, formats
 from normfuse.spec import jobs as layouts
 from normfuse.spec.kernels import NATIVE_KERNELS, RELEASES, NativeKernel
-from normfuse.spec.operands import EVERY_RANK_FLAGS, FORWARD
-from normfuse.spec.stages import STAGES
+from normfuse.spec.operands import EVERY_RANK_FLAGS, FORWARD, REDUCING_FLAGS
 
 TYPES = {
     "i32": "int32_t",
@@ -36,28 +35,27 @@ def _flags() -> Lines:
     }
     named |= {f"has_{name}": flag for name, flag in vars(FORWARD.has).items()}
     named |= {f"{name}_fp32": flag for name, flag in vars(FORWARD.is_fp32).items()}
+    named |= {f"{name}_int64": flag for name, flag in vars(FORWARD.is_int64).items()}
     named |= {
         "format_flags": formats.FORMAT_FLAGS,
         "computed_scale_flags": formats.COMPUTED_SCALE_FLAGS,
         "every_rank_flags": EVERY_RANK_FLAGS,
-        "reducing_flags": reduce(or_, (stage.reduces_with for stage in STAGES)),
+        "reducing_flags": REDUCING_FLAGS,
     }
     yield "using Flags = uint64_t;"
     yield from (f"constexpr Flags {constant(name)} = {mask(bits)};" for name, bits in named.items())
 
 
-def _all_flags(layout: layouts.Layout, prefix: str = "") -> str:
-    high = f" | Flags{{{prefix}high_flags}} << 32" if "high_flags" in layout else ""
-    return f"{prefix}flags{high}"
+def _all_flags(prefix: str = "") -> str:
+    return f"{prefix}flags | Flags{{{prefix}high_flags}} << 32"
 
 
 def _struct(name: str, layout: layouts.Layout) -> Lines:
     yield f"struct {name} {{"
     yield from (f"  {TYPES[kind]} {field};" for field, kind in layout.items())
     if "flags" in layout:
-        high = " high_flags = uint32_t(all >> 32);" if "high_flags" in layout else ""
-        yield f"  Flags get_flags() const {{ return {_all_flags(layout)}; }}"
-        yield f"  void set_flags(Flags all) {{ flags = uint32_t(all);{high} }}"
+        yield f"  Flags get_flags() const {{ return {_all_flags()}; }}"
+        yield "  void set_flags(Flags all) { flags = uint32_t(all), high_flags = all >> 32; }"
     yield "};"
     if name != "CompactJob":  # Triton lays these out too, and with no padding
         size = sum(layouts.BYTES[kind] for kind in layout.values())
@@ -75,7 +73,9 @@ def _compact() -> Lines:
             "pointer": f"{view}.data",
             "strides": f"{{narrow({view}.outer), narrow({view}.inner)}}",
         }
-        by_name = {"outers": "job.rows / job.heads", "scales_column": "narrow(job.scales.column)"}
+        by_name = {"outers": "job.rows / job.heads"}
+        if field.endswith("_column"):
+            by_name[field] = f"narrow({view.removesuffix('_column')}.column)"
         yield f"  result.{field} = {by_kind.get(kind) or by_name.get(field, view)};"
     yield from ("  return fits;", "}")
 
@@ -106,7 +106,7 @@ def _expanded(field: str, kind: str) -> str:
 
 
 def expand() -> Lines:
-    all_flags = _all_flags(layouts.JOB, "job.")
+    all_flags = _all_flags("job.")
     return source(
         ["platform/device.h", "spec/jobs.h"],
         [f"NORMFUSE_DEVICE Flags all_flags(const Job& job) {{ return {all_flags}; }}"],
@@ -131,14 +131,17 @@ def _definition(k: NativeKernel) -> str:
     maybe = reduce(or_, (RELEASES[name] for name in k.releases), k.recipe.maybe) & ~always
     threads = f"Cluster<{k.vectors}, Ctas::{constant(k.ctas)}, {k.terms}>"
     threads = f"WarpTile<{k.vectors}, {k.lanes}>" if k.lanes else threads
+    # Only a whole warp can leave early, so smaller tiles past the last row need their masks.
+    fit = "aligned" if 0 < k.lanes < 32 else k.fit
     recipe = (
         f"Recipe<NORMFUSE_DTYPE, {threads}, {mask(always)}, {mask(maybe)}, {literal(k.loops)}, "
-        f"Fit::{constant(k.fit)}>"
+        f"Fit::{constant(fit)}>"
     )
-    grid = "kOverruns" if k.lanes else "kFlat" if k.flat else "kFits"
+    overruns = k.lanes or k.entry == "dual"
+    grid = "kLinear" if k.linear else "kOverruns" if overruns else "kFlat" if k.flat else "kFits"
     parameters, body = {
         "norm": ("CompactJob", f"norm_one_row<{recipe}, Grid::{grid}>"),
-        "dual": ("TwoJobs", f"dual_norm<{recipe}>"),
+        "dual": ("TwoJobs", f"dual_norm<{recipe}, Grid::{grid}>"),
         "one_shot": ("OneShotPlan", f"one_shot_all_reduce<{recipe}, {k.senders}>"),
         "push": ("Plan", f"run_collective<{recipe}, PushChannel>"),
         "pull": ("Plan", f"run_collective<{recipe}, PullChannel>"),

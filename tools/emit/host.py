@@ -8,8 +8,8 @@ from emit import Code, Lines, array, constant, device, mask, source
 from normfuse.spec import formats, jobs, rules
 from normfuse.spec.kernels import NATIVE_KERNELS, NATIVE_MODULES, RELEASES
 from normfuse.spec.operands import BACKWARD, FORWARD, STAGE_FLAGS, TAILS
-from normfuse.spec.stages import OPTIONAL
-from normfuse.spec.table import Function, Table, Tensor
+from normfuse.spec.stages import FAMILIES, OPTIONAL
+from normfuse.spec.table import Function, Scalar, Table, Tensor
 from normfuse.spec.targets import TARGETS
 from normfuse.spec.variants import VARIANTS
 
@@ -53,26 +53,36 @@ def dtypes() -> Lines:
     )
 
 
+def _index(table: Table, name: str | None) -> Code:
+    if name is None or name == table.source:
+        return Code("kNoOperand" if name is None else "kSource")
+    return Code([tensor.name for tensor in table.tensors].index(name))
+
+
+def _operand_row(table: Table, row: Tensor | Scalar) -> tuple[object, ...]:
+    return (
+        row.name,
+        _index(table, row.needs),
+        _set_of(row.refused_by, get_args(Function)),
+        _set_of(row.families, FAMILIES),
+        mask(row.given_flag),
+        *(row.by_owner, row.positional),
+    )
+
+
 def _tensor_row(
     table: Table, row: Tensor, owner: str, job: str, layout: jobs.Layout
 ) -> tuple[object, ...]:
-    def index(name: str | None) -> Code:
-        if name is None or name == table.source:
-            return Code("kNoOperand" if name is None else "kSource")
-        return Code([tensor.name for tensor in table.tensors].index(name))
-
     view = Code(f"&{job}::{row.field}") if layout.get(row.field) == "view" else None
     return (
-        row.name,
+        _operand_row(table, row),
         Code(f"&{owner}::{row.name}"),
         view,
         _member("Shape", row.shape),
-        *map(index, (row.like, row.replaces, row.needs)),
+        *(_index(table, name) for name in (row.like, row.replaces)),
         _dtype_set(row.dtypes),
-        _set_of(row.refused_by, get_args(Function)),
-        mask(row.given_flag),
-        mask(row.fp32_flag),
-        *(row.written, row.required, row.by_owner, row.is_vectorized, row.positional),
+        mask(row.wide_flag),
+        *(row.written, row.required, row.is_vectorized),
     )
 
 
@@ -81,7 +91,7 @@ def _table(table: Table, job: str, layout: jobs.Layout) -> Lines:
     owner = f"{name}Operands"
     yield f"struct {owner} {{"
     yield from (f"  Tensor {row.name};" for row in table.tensors)
-    yield from (f"  double {row.name} = {row.default};" for row in table.scalars)
+    yield from (f"  double {row.name} = {float(row.default)};" for row in table.scalars)
     yield from ("};", "", f"struct {name}Table {{", f"using Values = {owner};")
     yield f"using Parameters = {job};"
     yield f"static constexpr int kArguments = {len(table.positional)};"
@@ -89,15 +99,13 @@ def _table(table: Table, job: str, layout: jobs.Layout) -> Lines:
     yield from array(f"static constexpr TensorRow<{owner}, {job}> kTensors", tensors)
     scalars = (
         (
+            _operand_row(table, row),
             row.label(),
-            row.name,
             row.suffixes,
             Code(f"&{owner}::{row.name}"),
-            Code(f"&{job}::{row.name}"),
+            None if row.is_integer else Code(f"&{job}::{row.name}"),
             _member("Domain", row.domain),
-            row.default,
-            mask(row.given_flag),
-            row.positional,
+            float(row.default),
         )
         for row in table.scalars
     )
@@ -171,6 +179,7 @@ def _native_kernels() -> Lines:
             _dtype_set(k.dtypes),
             *(k.vectors, k.terms, k.lanes, k.threads, k.senders),
             *(k.ctas != "many", k.ctas != "one", k.fit != "any", k.fit == "exact", k.flat, k.loops),
+            k.linear,
         )
         for k in NATIVE_KERNELS
     )

@@ -1,6 +1,6 @@
 """The generated headers that C++ hosts include."""
 
-from emit import Lines, constant, source
+from emit import Lines, constant, literal, source
 from normfuse.spec import constants as limits
 from normfuse.spec import flags
 from normfuse.spec.operands import BACKWARD, CHOICE, FORWARD, TAILS
@@ -31,10 +31,15 @@ def constants() -> Lines:
     )
 
 
+def _name(row: Tensor | Scalar) -> str:
+    return row.label() if isinstance(row, Scalar) and row.positional else row.name
+
+
 def _field(row: Tensor | Scalar) -> str:
     note = f"  // {row.doc}" if row.doc else ""
     if isinstance(row, Scalar):
-        return f"  double {row.label()} = {row.default};{note}"
+        kind = {"switch": "bool", "count": "int"}.get(row.domain, "double")
+        return f"  {kind} {_name(row)} = {literal(row.default)};{note}"
     return f"  const DLTensor* {row.name} = nullptr;{note}"
 
 
@@ -51,8 +56,8 @@ def _tail(name: str, table: Table, *more: str) -> Lines:
     yield f"inline void add_named([[maybe_unused]] Call& call, [[maybe_unused]] const {name}& v,"
     yield '                      [[maybe_unused]] const char* suffix = "") {'
     for row in table.named:
-        field = f"v.{row.label() if isinstance(row, Scalar) else row.name}"
-        given = f"{field} != {row.default}" if isinstance(row, Scalar) else field
+        field = f"v.{row.name}"
+        given = f"{field} != {literal(row.default)}" if isinstance(row, Scalar) else field
         yield f'  if ({given}) call.add_named("{row.name}", suffix, {field});'
     yield from (f'  if (v.{key}) call.add_named("{key}", "", v.{key});' for key in more)
     yield "}"

@@ -49,33 +49,74 @@ def address(view: tl.tuple, place: tl.tuple, columns: tl.tensor, S: tl.constexpr
 
 
 @triton.jit
-def fetch_weight(job: tl.tuple, columns: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Start the weight's loads. It takes the whole tile's shape, so as to take its layout too."""
-    columns = tl.broadcast_to(columns, (S.rows, S.columns))
-    mask = (columns < job.width) & has(job, operands.HAS.weight)
-    offsets = column_offset(job.weight, columns, S)
+def load_numbers(
+    data: tl.tensor, offsets: tl.tensor, mask: tl.tensor, fp32: tl.tensor
+) -> tl.tensor:
+    """From a tensor that has its pointer's dtype or else fp32. Zero where masked."""
+    if data.dtype.element_ty == tl.float32:
+        return tl.load(data + offsets, mask, 0.0)
+    else:
+        full = tl.load(data.to(tl.pointer_type(tl.float32)) + offsets, mask & fp32, 0.0)
+        return tl.where(fp32, full, tl.load(data + offsets, mask & ~fp32, 0.0).to(tl.float32))
+
+
+@triton.jit
+def load_integers(
+    data: tl.tensor, offsets: tl.tensor, mask: tl.tensor, int64: tl.tensor
+) -> tl.tensor:
+    """From a tensor of int32 or int64. Zero where masked."""
+    full = tl.load(data.to(tl.pointer_type(tl.int64)) + offsets, mask & int64, 0)
+    return tl.where(int64, full, tl.load(data + offsets, mask & ~int64, 0).to(tl.int64))
+
+
+@triton.jit
+def fetch_columns(
+    job: tl.tuple,
+    view: tl.tuple,
+    GIVEN: tl.constexpr,
+    FP32: tl.constexpr,
+    first: tl.tensor,
+    columns: tl.tensor,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Start a weight's loads. It takes the whole tile's shape, so as to take its layout too."""
+    columns = tl.broadcast_to(columns, (S.rows, columns.shape[1]))
+    mask = (columns < job.width) & has(job, GIVEN)
+    offsets = first + column_offset(view, columns, S)
     if S.any_weight:
         # Two masked loads, not a branch, so that neither delays the loads after it.
-        wide = has(job, operands.IS_FP32.weight)
-        full = tl.load(job.weight.data.to(tl.pointer_type(tl.float32)) + offsets, mask & wide, 0.0)
-        return tl.load(job.weight.data + offsets, mask & ~wide, 0.0), full
+        wide = has(job, FP32)
+        full = tl.load(view.data.to(tl.pointer_type(tl.float32)) + offsets, mask & wide, 0.0)
+        return tl.load(view.data + offsets, mask & ~wide, 0.0), full
     else:
-        weight = tl.load(job.weight.data + offsets, mask, 0.0)
+        weight = tl.load(view.data + offsets, mask, 0.0)
         return weight, weight
+
+
+@triton.jit
+def in_fp32(job: tl.tuple, fetched: tl.tuple, FP32: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    weight = fetched[0].to(tl.float32)
+    if S.any_weight:
+        weight = tl.where(has(job, FP32), fetched[1], weight)
+    return weight
+
+
+@triton.jit
+def fetch_weight(job: tl.tuple, first: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """`first` is the offset of a group's part of it."""
+    GIVEN: tl.constexpr = operands.HAS.weight
+    return fetch_columns(job, job.weight, GIVEN, operands.IS_FP32.weight, first, columns, S)
 
 
 @triton.jit
 def weight_factor(job: tl.tuple, fetched: tl.tuple, S: tl.constexpr) -> tl.tensor:
     """weight + weight_offset in fp32. With no weight, launchers pass an offset of 1."""
-    weight = fetched[0].to(tl.float32)
-    if S.any_weight:
-        weight = tl.where(has(job, operands.IS_FP32.weight), fetched[1], weight)
-    return weight + job.weight_offset
+    return in_fp32(job, fetched, operands.IS_FP32.weight, S) + job.weight_offset
 
 
 @triton.jit
-def load_weight(job: tl.tuple, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return weight_factor(job, fetch_weight(job, columns, S), S)
+def load_weight(job: tl.tuple, first: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    return weight_factor(job, fetch_weight(job, first, columns, S), S)
 
 
 @triton.jit

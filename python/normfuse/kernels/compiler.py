@@ -50,6 +50,8 @@ def _fields(
     dtypes = {table.source: dtype, table.second_dtype: second or dtype}
     fields: dict[str, Any] = {name: _SCALARS.get(kind) for name, kind in layout.items()}
     fields["width"] = Parameter("i32", constants.VECTOR if aligned else 1)
+    if "pairs" in fields:
+        fields["pairs"] = fields["width"]
     fields[table.source] = _view(dtype, aligned)
     for row in table.tensors:
         if layout.get(row.field) == "view":

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from normfuse.kernels.access import entry_point, locate, wait_for_producers
-from normfuse.kernels.epilogue import finish_rows
+from normfuse.kernels.passes import finish_rows
 
 
 @triton.jit

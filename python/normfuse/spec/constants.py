@@ -11,6 +11,9 @@ MAX_THREADS = 512  # in a CTA of a native kernel
 MAX_CLUSTER = 8
 MAX_LAUNCH_ROWS = 1 << 22  # HIP limits a grid to 2^32 threads
 SMALLEST_AMAX = 1e-10
+LOG2_E = 1.4426950408889634
+POSITION_AXES = 3  # of a multimodal position: time, height and width
+NO_EXPERT = -1  # an index that is skipped
 
 # Elements that a thread moves at once. An aligned kernel needs its width and strides to be
 # multiples of this, unit column strides, and 16-byte pointers.
@@ -37,3 +40,4 @@ LEAVING_TIMEOUT_NS = 500_000_000
 WANT_X = 1 << 0
 WANT_RESIDUAL = 1 << 1
 WANT_WEIGHT = 1 << 2
+WANT_GATE = 1 << 3

@@ -23,6 +23,8 @@ DTYPES = (
     Dtype("e5m2", "float8_e5m2", "kDLFloat8_e5m2", 8, 57344.0, "e5m2_fnuz", flags.FP8_E5M2),
     Dtype("e4m3_fnuz", "float8_e4m3fnuz", "kDLFloat8_e4m3fnuz", 8, 240.0),
     Dtype("e5m2_fnuz", "float8_e5m2fnuz", "kDLFloat8_e5m2fnuz", 8, 57344.0, flag=flags.FP8_E5M2),
+    Dtype("i32", "int32", "kDLInt", 32),
+    Dtype("i64", "int64", "kDLInt", 64),
 )
 DTYPE = {dtype.name: dtype for dtype in DTYPES}
 HALVES = ("bf16", "fp16")

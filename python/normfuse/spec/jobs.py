@@ -6,8 +6,8 @@ The fields listed here have fixed places. Any other operand gets a field at the 
 from collections import namedtuple
 from typing import Any, NamedTuple
 
-from normfuse.spec.operands import BACKWARD, FORWARD, flags_of
-from normfuse.spec.table import Table
+from normfuse.spec.operands import BACKWARD, FORWARD
+from normfuse.spec.table import Scalar, Table, Tensor
 
 BYTES = {"i32": 4, "u32": 4, "fp32": 4, "i64": 8, "pointer": 8, "strides": 8, "view": 32}
 
@@ -28,15 +28,25 @@ def _all(kind: str, names: str) -> Layout:
     return dict.fromkeys(names.split(), kind)
 
 
-def _later_words(table: Table, layout: Layout) -> Layout:
-    words = {row.name: "fp32" for row in table.scalars if row.name not in layout}
-    return words | ({"high_flags": "u32"} if max(flags_of(table)) >> 32 else {})
+# What a launcher works out when an operand is given.
+_DERIVED = {
+    "post_weight": {"post_offset": "fp32"},  # weight_offset itself is 1 when there is no weight
+    "cos_sin": _all("i32", "table_rows pairs"),
+    "expert_index": _all("i32", "expert_rows top_k"),
+}
 
 
-def _grown(table: Table, layout: Layout, *left_out: str) -> Layout:
+def _words(row: Tensor | Scalar) -> Layout:
+    own = {row.name: "fp32"} if isinstance(row, Scalar) and not row.is_integer else {}
+    return own | _DERIVED.get(row.name, {})
+
+
+def _grown(table: Table, layout: Layout, *left_out: str, **more: str) -> Layout:
     known = {*layout, *left_out}
     layout = layout | {row.field: "view" for row in table.tensors if row.field not in known}
-    layout |= _later_words(table, layout)
+    for row in table.named:
+        layout |= _words(row)
+    layout |= more | {"high_flags": "u32"}
     # Triton flattens a job into its fields, so it would not align a second job as C++ does.
     return layout | ({"padding": "u32"} if sum(BYTES[kind] for kind in layout.values()) % 8 else {})
 
@@ -59,6 +69,7 @@ BACKWARD_JOB = _grown(
     | _all("view", "saved weight rstd d_out d_residual_out d_x d_residual")
     | {"partials": "pointer", "saved_scale": "fp32", "wanted": "u32"},
     "d_weight",
+    groups="i32",  # in a row; `width` is then one group's
 )
 # The sum of a backward pass's shares of the weight's gradient.
 WEIGHT_GRADIENT_JOB = (
@@ -79,12 +90,17 @@ def _compact() -> Layout:
         | _all("strides", "quantized_strides scales_strides rstd_strides")
         | {"scales_column": "i32"}
         | _all("fp32", "static_scale largest")
+        | {"high_flags": "u32", "weight_strides": "strides"}
     )
-    for row in FORWARD.tensors:
-        if row.field not in layout:
+    for row in FORWARD.named:  # in the table's order, so that a stage's fields lie together
+        if isinstance(row, Tensor):
             layout[row.field] = "pointer"
-            layout |= {} if row.shape == "columns" else {f"{row.field}_strides": "strides"}
-    return layout | _later_words(FORWARD, layout)
+            if row.shape not in ("columns", "one", "pairs"):
+                layout[f"{row.field}_strides"] = "strides"
+            if not row.is_vectorized and row.shape != "one":
+                layout[f"{row.field}_column"] = "i32"
+        layout |= _words(row)
+    return layout
 
 
 COMPACT_JOB = _compact()

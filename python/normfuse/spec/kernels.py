@@ -6,9 +6,10 @@ variants.py expands the Triton recipes. rules/ says when a native kernel takes a
 from typing import Literal, NamedTuple
 
 from normfuse.spec import flags
+from normfuse.spec.constants import VECTOR
 from normfuse.spec.formats import FLOATS, HALVES
-from normfuse.spec.operands import FORWARD, HAS, IS_FP32
-from normfuse.spec.stages import OPTIONAL
+from normfuse.spec.operands import FORWARD, HAS, IS_FP32, IS_INT64, STAGE_FLAGS
+from normfuse.spec.stages import FAMILIES, FUSIONS, OPTIONAL
 
 
 class Tile(NamedTuple):
@@ -28,8 +29,8 @@ class Recipe(NamedTuple):
     stages: tuple[str, ...]  # the optional ones that it is compiled with
     dtypes: tuple[tuple[str, str | None], ...]  # of x, and of the residual or the saved tensor
     tiles: tuple[Tile, ...]
-    any_weight: bool = True  # else the weight must have x's dtype, which saves a test of it
-    is_general: bool = False  # it has every stage and any width, so that every call has a kernel
+    any_weight: bool = True  # else the weights must have x's dtype, which saves a test of it
+    is_general: bool = False  # it has all of a family's stages, so that every call has a kernel
 
 
 # No tile has fewer elements than threads x VECTOR: threads would then share elements, and one
@@ -72,8 +73,14 @@ _FLOATS = tuple((dtype, None) for dtype in FLOATS)
 _PAIRS = *((dtype, dtype) for dtype in FLOATS), *((dtype, "fp32") for dtype in HALVES)
 _SERVING_FP8 = _tiles(128, 512, 2048, 4096, 8192, 16384)
 _USUAL = _tiles(128, 512, 1024, 2048, 4096, 8192) + _ODD
-_NOT_IN_A_DUAL = {row.stage for row in FORWARD.tensors if "dual" in row.refused_by}
-_DUAL_STAGES = tuple(stage for stage in OPTIONAL if stage not in _NOT_IN_A_DUAL)
+_PLAIN_STAGES = tuple(stage for stage in OPTIONAL if stage not in FUSIONS)
+_NOT_IN_A_DUAL = {row.stage for row in FORWARD.rows if "dual" in row.refused_by}
+_DUAL_STAGES = tuple(stage for stage in _PLAIN_STAGES if stage not in _NOT_IN_A_DUAL)
+
+_SAME_PAIRS = _PAIRS[: len(FLOATS)]
+_HIDDEN = _tiles(1024, 2048, 4096, 8192)
+_HEADS = *_tiles(128, 256, 512), *_ODD[1:]
+_SANDWICH, _EXPERTS, _GATE = ("post_norm", "add", "scale"), ("experts", "add"), ("group", "gate")
 
 RECIPES = (
     Recipe("serving_norm", "forward", (), _HALVES, _RESIDENT, any_weight=False),
@@ -84,13 +91,26 @@ RECIPES = (
     Recipe("add", "forward", ("add",), _PAIRS, _USUAL),
     Recipe("norm_fp8", "forward", ("quantize",), _FLOATS, _tiles(2048, 8192) + _LOOPS),
     Recipe("add_fp8", "forward", ("add", "quantize"), _PAIRS, _tiles(2048, 8192)),
-    Recipe("general", "forward", OPTIONAL, _PAIRS, _LOOPS, is_general=True),
+    Recipe("general", "forward", _PLAIN_STAGES, _PAIRS, _LOOPS, is_general=True),
     Recipe("dual", "dual", (), _FLOATS, _tiles(128, 512, 2048, 8192) + _ODD),
     Recipe("dual_fp8", "dual", ("quantize",), _FLOATS, _tiles(2048)),
     Recipe("dual_general", "dual", _DUAL_STAGES, _FLOATS, _LOOPS, is_general=True),
     Recipe("backward", "backward", (), _PAIRS, BACKWARD_TILES),
     Recipe("weight_gradient", "weight_gradient", (), _FLOATS, (WEIGHT_GRADIENT_TILE,)),
-)
+    Recipe("serving_sandwich", "forward", _SANDWICH, _HALF_PAIRS, _HIDDEN, any_weight=False),
+    Recipe("serving_experts", "forward", _EXPERTS, _HALF_PAIRS, _HIDDEN, any_weight=False),
+    Recipe("residual_general", "forward", FAMILIES["residual"], _PAIRS,
+           _tiles(2048, 8192) + _LOOPS, is_general=True),
+    Recipe("serving_gate", "forward", _GATE, _HALVES, _RESIDENT[:-1], any_weight=False),
+    Recipe("gate_general", "forward", FAMILIES["gate"], _FLOATS,
+           _tiles(128, 512, 2048, 8192) + _LOOPS, is_general=True),
+    Recipe("gate_backward", "backward", _GATE, _SAME_PAIRS, BACKWARD_TILES),
+    Recipe("rope", "forward", FAMILIES["rotate"], _FLOATS, _HEADS, is_general=True),
+    Recipe("dual_rope", "dual", ("rotate",), _FLOATS, _HEADS[:-2] + _HEADS[-1:]),
+    # The two requests of a dual norm may be of different families.
+    Recipe("dual_rope_general", "dual", (*_DUAL_STAGES, "rotate"), _FLOATS, _LOOPS[1:],
+           is_general=True),
+)  # fmt: skip
 
 
 class NativeRecipe(NamedTuple):
@@ -117,7 +137,33 @@ DUAL = NativeRecipe("dual", _NORM)
 PLAIN = NativeRecipe("plain", flags.PASS_THROUGH | HAS.out, _ROUNDING)
 ROUNDED_ADD = NativeRecipe("rounded_add", _NORM | _SUM, _ROUNDING)
 COMMON = NativeRecipe("common", 0, _NORM | _SUM | _ROUNDING | flags.PASS_THROUGH)
-GENERAL = NativeRecipe("general", 0, 2**64 - 1)
+_OTHER_FAMILIES = sum(STAGE_FLAGS[stage] for stage in OPTIONAL if stage not in FAMILIES["residual"])
+GENERAL = NativeRecipe("general", 0, 2**64 - 1 - _OTHER_FAMILIES)
+
+_POST_SUM = HAS.post_weight | _SUM | flags.ROUND_SUM
+_WEIGHT_OPTIONS = IS_FP32.weight | flags.ROUND_BEFORE_WEIGHT
+_POST_OPTIONS = IS_FP32.post_weight | flags.ROUND_BEFORE_WEIGHT | STAGE_FLAGS["scale"]
+_TABLE_DTYPES = IS_FP32.cos_sin | IS_INT64.positions
+_PAIRINGS = HAS.interleaved | HAS.axes | IS_INT64.axes
+
+SANDWICH = NativeRecipe("sandwich", _NORM | _POST_SUM)
+SANDWICH_OPTIONS = NativeRecipe(
+    "sandwich_options", SANDWICH.always, _POST_OPTIONS | _WEIGHT_OPTIONS
+)
+POST_NORM = NativeRecipe("post_norm", _POST_SUM, _POST_OPTIONS)
+EXPERTS = NativeRecipe(
+    "experts",
+    _NORM | HAS.expert_index,
+    _SUM | _ROUNDING | STAGE_FLAGS["experts"] - HAS.expert_index,
+)
+GATE = NativeRecipe("gate", _NORM | HAS.gate, HAS.sigmoid)
+GATE_OPTIONS = NativeRecipe(
+    "gate_options", _NORM, STAGE_FLAGS["gate"] | STAGE_FLAGS["group"] | _WEIGHT_OPTIONS
+)
+ROPE = NativeRecipe("rope", _NORM | HAS.cos_sin, _TABLE_DTYPES)
+ROPE_OPTIONS = NativeRecipe(
+    "rope_options", ROPE.always, _TABLE_DTYPES | _PAIRINGS | _WEIGHT_OPTIONS
+)
 
 # When a kernel lets its PDL dependents start. "prefetch" is "start", for rows that come from
 # memory and not the cache: it also fetches them while the kernel before is ending.
@@ -139,12 +185,14 @@ class NativeKernel(NamedTuple):
     ctas: Literal["one", "many", "either"] = "one"  # that share a row
     terms: int = 32  # bounds warps x vectors over those CTAs
     releases: tuple[str, ...] = ("sum",)
-    # "aligned": it moves whole vectors. "exact": and no thread lies past the row's end.
+    # "aligned": it moves whole vectors. "exact": and no thread lies past the row's end, or past the
+    # columns that rotate.
     fit: Literal["any", "aligned", "exact"] = "aligned"
     flat: bool = False  # the rows must be evenly spaced
     loops: bool = False
     lanes: int = 0  # if a tile of a warp takes a row, its lanes
     threads: int = 0  # and then those of a CTA
+    linear: bool = False  # its tiles take the rows in turn, so no count of heads leaves any idle
     senders: int = 0  # the most ranks of a one-shot kernel
     dtypes: tuple[str, ...] = HALVES
 
@@ -179,6 +227,23 @@ def _one_shot(name: str, recipe: NativeRecipe, *releases: str) -> list[NativeKer
 
 
 _NARROW = NativeKernel("", "norm", NORM, 1, releases=tuple(RELEASES))
+_SANDWICH_SUM = SANDWICH._replace(name="rounded_sandwich", maybe=flags.ROUND_BEFORE_WEIGHT)
+
+
+def _head(recipe: NativeRecipe, lanes: int, vectors: int = 1, threads: int = 128) -> NativeKernel:
+    """With two vectors, a thread holds both halves of each pair that it rotates."""
+    rotates = recipe.always & HAS.cos_sin
+    name = f"{recipe.name}_{lanes * vectors * VECTOR}" + ("_2" if vectors == 2 else "")
+    return _NARROW._replace(
+        name=name + ("" if threads == 128 else f"_t{threads}"), entry="dual" if rotates else "norm", recipe=recipe, vectors=vectors,
+        fit="exact" if rotates and vectors == 2 else "aligned", lanes=lanes, threads=threads,
+        linear=True,
+    )  # fmt: skip
+
+
+def _any_row(recipe: NativeRecipe) -> NativeKernel:
+    return NativeKernel(recipe.name, "norm", recipe, 1, "either", releases=tuple(RELEASES))
+
 
 # A local call takes the recipe of the first kernel that serves its flags, and then that recipe's
 # rules. A collective takes the first kernel that can serve it.
@@ -191,8 +256,18 @@ NATIVE_KERNELS = (
     NativeKernel("add_fp8", "norm", ADD_FP8, 1, "either", releases=_EARLY),
     NativeKernel("dual", "dual", DUAL, 1, terms=16),
     NativeKernel("dual_128", "dual", DUAL, 1, lanes=16, threads=128),
+    *_local(SANDWICH),
+    *map(_any_row, (SANDWICH_OPTIONS, POST_NORM, EXPERTS)),
+    *(_head(recipe, 16, 1, threads) for recipe in (GATE, ROPE) for threads in (64, 128, 256)),
+    *(_head(recipe, 8, 2, threads) for recipe in (GATE, ROPE) for threads in (64, 128, 256)),
+    *(_head(recipe, 32) for recipe in (GATE, ROPE)),
+    _head(ROPE, 16, 2),
+    *(_head(recipe, lanes) for recipe in (GATE_OPTIONS, ROPE_OPTIONS) for lanes in (16, 32)),
+    *map(_any_row, (GATE, GATE_OPTIONS)),
     *_one_shot("one_shot_plain", PLAIN),
     *_one_shot("one_shot_add", ROUNDED_ADD, "start"),
+    *_one_shot("one_shot_sandwich", _SANDWICH_SUM, "start"),
+    *_one_shot("one_shot_experts", EXPERTS, "start"),
     *_one_shot("one_shot_any", GENERAL),
     NativeKernel("push_common", "push", COMMON, 2, "either"),
     NativeKernel("pull_common", "pull", COMMON, 2, "either"),

@@ -8,11 +8,21 @@ from collections import Counter
 
 from normfuse.spec import flags
 from normfuse.spec.stages import STAGES
-from normfuse.spec.table import Scalar, Table, Tensor
+from normfuse.spec.table import Function, Scalar, Table, Tensor
 
-FP32 = ("fp32",)
+FP32, INTEGERS = ("fp32",), ("i32", "i64")
+ONE_LOCAL_NORM: tuple[Function, ...] = "dual", "collective"  # what refuses an operand of just that
 
+# Both passes take these.
 # fmt: off
+_GATE_OPTIONS = (
+    Scalar("gate_first", False, "switch", doc="gate x, and not its norm", stage="gate",
+           needs="gate", bit=38),
+    Scalar("sigmoid", False, "switch", doc="in place of SiLU", stage="gate", needs="gate", bit=39),
+    Scalar("group_size", 0, "count", doc="each run of this many columns has a norm of its own",
+           stage="group", refused_by=ONE_LOCAL_NORM, bit=40),
+)
+
 FORWARD = Table("forward", source="x", second_dtype="residual", last="flags", rows=(
     Tensor("residual", "rows", like="x", dtypes=FP32, stage="add", refused_by=("dual",),
            bit=16, fp32_bit=24, positional=True),
@@ -21,7 +31,7 @@ FORWARD = Table("forward", source="x", second_dtype="residual", last="flags", ro
     Tensor("out", "rows", doc="may be x", like="x", stage="round", written=True, replaces="x",
            bit=18, positional=True),
     Tensor("residual_out", "rows", doc="u; may be residual", like="residual", stage="add",
-           written=True, replaces="residual", needs="residual", bit=19, positional=True),
+           written=True, replaces="residual", refused_by=("dual",), bit=19, positional=True),
     Tensor("rstd", "per_row", doc="each row's rsqrt, for the backward pass", dtypes=FP32,
            stage="norm", written=True, refused_by=("collective",), bit=20, positional=True),
     # A tuple in Triton has an attribute `values` of its own.
@@ -34,15 +44,47 @@ FORWARD = Table("forward", source="x", second_dtype="residual", last="flags", ro
     Scalar("weight_offset", 0.0, positional=True, suffixes=""),
     Scalar("static_scale", 1.0, doc="FP8's static scale, if `scales` is null",
            domain="static_scale", positional=True, alias="scale"),
+
+    Tensor("post_weight", "columns", doc="x is first normalised with this; implies kRoundSum",
+           like="x", dtypes=FP32, stage="post_norm", refused_by=("dual",), bit=32, fp32_bit=33),
+    Scalar("post_eps", 1e-6, "not_negative", stage="post_norm", needs="post_weight"),
+    Tensor("residual_scale", "one", doc="multiplies the rounded u", like="x", dtypes=FP32,
+           stage="scale", needs="post_weight", bit=34, fp32_bit=35),
+    Scalar("residual_multiplier", 1.0, doc="the same, as a number", stage="scale",
+           needs="post_weight", bit=36, alias="residual_scale"),
+
+    Tensor("gate", "rows", doc="its activation multiplies the norm", like="x", stage="gate",
+           refused_by=ONE_LOCAL_NORM, bit=37),
+    *_GATE_OPTIONS,
+
+    Tensor("cos_sin", "table", doc="[P, R]: rotates the first R columns of out", like="x",
+           dtypes=FP32, stage="rotate", needs="positions", refused_by=("collective",),
+           bit=41, fp32_bit=42),
+    Tensor("positions", "positions", doc="[tokens], for x of [tokens, heads, width]",
+           dtypes=INTEGERS, stage="rotate", needs="cos_sin", int64_bit=43),
+    Tensor("axes", "pairs", doc="[R / 2]: each pair's row of positions, which is [3, tokens]",
+           dtypes=INTEGERS, stage="rotate", needs="cos_sin", bit=44, int64_bit=45),
+    Scalar("interleaved", False, "switch", doc="pair neighbours, and not the two halves",
+           stage="rotate", needs="cos_sin", bit=46),
+    Scalar("rotate_back", False, "switch", doc="for a gradient", stage="rotate", needs="cos_sin",
+           bit=47),
+
+    Tensor("expert_index", "choices", doc="[tokens, k]: each token sums these rows of x",
+           dtypes=("i32",), stage="experts", needs="expert_gates", refused_by=("dual",), bit=48),
+    Tensor("expert_gates", "choices", doc="[tokens, k]: their factors", like="x", dtypes=FP32,
+           stage="experts", needs="expert_index", fp32_bit=49),
+    Tensor("expert_shared", "tokens", doc="added to the sum; out may be this", like="x",
+           stage="experts", needs="expert_index", bit=50),
+    Scalar("expert_factor", 1.0, doc="multiplies the sum", stage="experts", needs="expert_index"),
 ))
 
 BACKWARD = Table("backward", source="d_out", second_dtype="saved", last="pdl", rows=(
-    Tensor("d_residual_out", "rows", like="saved", bit=19, positional=True),
+    Tensor("d_residual_out", "rows", like="saved", stage="add", bit=19, positional=True),
     Tensor("saved", "rows", like="d_out", dtypes=FP32, required=True, positional=True),
     Tensor("weight", "columns", like="d_out", dtypes=FP32, bit=17, fp32_bit=23, positional=True),
     Tensor("rstd", "per_row", doc="computed again if null", dtypes=FP32, bit=20, positional=True),
     Tensor("d_x", "rows", like="d_out", written=True, positional=True),
-    Tensor("d_residual", "rows", like="saved", written=True, positional=True),
+    Tensor("d_residual", "rows", like="saved", stage="add", written=True, positional=True),
     Tensor("d_weight", "columns", like="weight", written=True, needs="weight", positional=True),
     Tensor("partials", "scratch", doc="scratch for d_weight: fp32 [up to 4 for each SM, width]",
            dtypes=FP32, written=True, needs="d_weight", positional=True),
@@ -50,15 +92,19 @@ BACKWARD = Table("backward", source="d_out", second_dtype="saved", last="pdl", r
     Scalar("multiplier", 1.0, positional=True),
     Scalar("weight_offset", 0.0, positional=True),
     Scalar("saved_scale", 1.0, doc="saved_scale * saved is u", positional=True),
+
+    Tensor("gate", "rows", like="d_out", stage="gate", bit=37),
+    Tensor("d_gate", "rows", like="d_out", stage="gate", written=True, needs="gate"),
+    *_GATE_OPTIONS,
 ))
 # fmt: on
 
-HAS, IS_FP32 = FORWARD.has, FORWARD.is_fp32
+HAS, IS_FP32, IS_INT64 = FORWARD.has, FORWARD.is_fp32, FORWARD.is_int64
 BACKWARD_HAS = BACKWARD.has
 
 
 def _own_flags(row: Tensor | Scalar) -> list[int]:
-    return [f for f in (row.given_flag, row.fp32_flag if isinstance(row, Tensor) else 0) if f]
+    return [f for f in (row.given_flag, row.wide_flag if isinstance(row, Tensor) else 0) if f]
 
 
 def flags_of(table: Table) -> list[int]:
@@ -79,6 +125,8 @@ STAGE_FLAGS = {
 }
 # Those of the stages that every rank applies under a sharded residual.
 EVERY_RANK_FLAGS = sum(STAGE_FLAGS[stage.name] for stage in STAGES if not stage.by_owner)
+# Those that make a kernel reduce over a row more than once.
+REDUCING_FLAGS = sum(STAGE_FLAGS[s.name] if s.reduces else s.reduces_with for s in STAGES)
 
 # They force a local norm onto one kernel, for the tuner and the tests.
 CHOICE = {"kernel": str, "cluster": int, "release": str}

@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 from normfuse.spec.kernels import RECIPES, Tile
+from normfuse.spec.stages import FUSIONS
 from normfuse.spec.targets import Target
 
 
@@ -27,8 +28,9 @@ class Variant(NamedTuple):
             "anyweight": self.any_weight,
             "fp8": "quantize" in self.stages,
         }
-        # A general kernel has every stage, and keeps its name as stages are added.
-        others = [] if self.is_general else [s for s in self.stages if s not in ("add", "quantize")]
+        # A general kernel keeps its name as stages that belong to every family are added.
+        others = [s for s in self.stages if s not in ("add", "quantize")]
+        others = [s for s in others if s in FUSIONS or not self.is_general]
         types = self.dtype, self.residual or "none"
         parts = ["normfuse", self.kernel, *types, f"{tile.rows}x{tile.columns}"]
         return "_".join(parts + [mark for mark, on in marks.items() if on] + others)
@@ -40,9 +42,11 @@ class Variant(NamedTuple):
         return self.is_general or self.stages_on(target) == self.stages
 
 
-def _cost(variant: Variant) -> tuple[bool, bool, int, bool, int]:
-    tile = variant.tile
-    return not tile.aligned, tile.loops, tile.columns, variant.any_weight, len(variant.stages)
+def _cost(variant: Variant) -> tuple[int, ...]:
+    """A fusion's kernels come last, so that only the calls that need it take them."""
+    tile, stages = variant.tile, variant.stages
+    fuses = any(stage in FUSIONS for stage in stages)
+    return fuses, not tile.aligned, tile.loops, tile.columns, variant.any_weight, len(stages)
 
 
 # Best first: a launcher takes the first variant that fits.

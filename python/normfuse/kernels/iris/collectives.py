@@ -14,8 +14,8 @@ import triton.language as tl
 
 from normfuse.kernels import compiler
 from normfuse.kernels.access import column_offset, entry_point
-from normfuse.kernels.epilogue import finish_rows
 from normfuse.kernels.iris import layout, signals
+from normfuse.kernels.passes import finish_rows
 from normfuse.kernels.source import read_source
 from normfuse.spec import constants, kernels, variants
 
@@ -23,7 +23,6 @@ from normfuse.spec import constants, kernels, variants
 class Transfer(NamedTuple):
     """Row ranges are [first, end) in the whole tensor."""
 
-    x: Any  # the source of rows, named as in a job
     add_in: Any
     result: Any  # takes the rows that arrive
     staging: Any  # `outer` steps between its two slots
@@ -104,6 +103,7 @@ def finish_row(job: tl.tuple, outer: tl.tensor, inner: tl.tensor, S: tl.constexp
 def collective(
     group: tl.tuple,
     t: tl.tuple,
+    sent: tl.tuple,
     first: tl.tuple,
     second: tl.tuple,
     owner: tl.tuple,
@@ -118,9 +118,9 @@ def collective(
     for row in range(first_own(t.send_first), t.send_end, step):
         place, staged = (0, tl.cast(row - t.send_first, tl.int64)), slot + row * t.staging.inner
         for start in range(0, t.width, S.columns):
-            columns = start + tl.arange(0, S.columns)
+            columns = start + tl.arange(0, S.columns)[None, :]
             mask = (columns < t.width) & ~failed
-            tl.store(staged + columns, read_source(t, place, columns, mask, S), mask)
+            tl.store(staged + columns, read_source(sent, place, columns, mask, S), mask)
     signals.raise_signals(group, number, line, ~failed, S)
     failed = signals.hear_from_all(group, number, failed, S)
     failed = signals.await_signals(group, number, line, failed, S)
@@ -184,6 +184,6 @@ def specialize(
     job = compiler.job_parameters(dtype, residual, aligned)
     group = signals.Group(words, words, status, int64, int64, int32, int32)
     first_rows = (int32,) * (constants.MAX_RANKS + 1)
-    transfer = Transfer._make((*[job.x] * 4, first_rows, job.width, *[int32] * 12))
+    transfer = Transfer._make((*[job.x] * 3, first_rows, job.width, *[int32] * 12))
     variant = variants.Variant("collective", dtype, residual, tile, tuple(sorted(stages)))
-    return compiler.Specialization(collective, (group, transfer, job, job, job), variant)
+    return compiler.Specialization(collective, (group, transfer, *[job] * 4), variant)
