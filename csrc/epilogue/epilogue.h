@@ -123,7 +123,8 @@ class Epilogue {
       Floats terms[kVectors];
       NORMFUSE_UNROLL
       for (int v = 0; v < kVectors; ++v) terms[v] = unpack<T>(x[v]);
-      find_rstd(terms, chunk, chunks, job_.post_eps, post_rstd_, may_release && !kNormalizes, [] {});
+      find_rstd(terms, chunk, chunks, job_.post_eps, post_rstd_, may_release && !kNormalizes,
+                [] {});
     }
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {

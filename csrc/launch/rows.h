@@ -15,7 +15,15 @@ class RowSpace {
   static constexpr int kMostTensors = 1 + Operands<Table>::kTensors;
 
   // How a tensor follows the rows of the source.
-  enum Kind { kSameShape, kOnePerRow, kFlatRows, kPerToken, kPerAxisAndToken, kLookedUp, kNotAtAll };
+  enum Kind {
+    kSameShape,
+    kOnePerRow,
+    kFlatRows,
+    kPerToken,
+    kPerAxisAndToken,
+    kLookedUp,
+    kNotAtAll
+  };
 
   struct Follower {
     const Tensor* tensor;
@@ -58,18 +66,12 @@ class RowSpace {
     switch (shape) {
       case Shape::kColumns:
       case Shape::kOne:
-      case Shape::kPairs:
-        return kNotAtAll;
-      case Shape::kPerRow:
-        return kOnePerRow;
-      case Shape::kScales:
-        return flags & kComputedScaleFlags ? kFlatRows : kNotAtAll;
-      case Shape::kTable:
-        return kLookedUp;
-      case Shape::kPositions:
-        return flags & kHasAxes ? kPerAxisAndToken : kPerToken;
-      default:
-        return kSameShape;
+      case Shape::kPairs: return kNotAtAll;
+      case Shape::kPerRow: return kOnePerRow;
+      case Shape::kScales: return flags & kComputedScaleFlags ? kFlatRows : kNotAtAll;
+      case Shape::kTable: return kLookedUp;
+      case Shape::kPositions: return flags & kHasAxes ? kPerAxisAndToken : kPerToken;
+      default: return kSameShape;
     }
   }
 

@@ -8,9 +8,13 @@ from normfuse.comm.communicator import Communicator
 from normfuse.comm.errors import CollectiveError
 from normfuse.ops import fp8, norm, outputs, support
 from normfuse.ops.backward import rms_norm_backward
+from normfuse.ops.experts import Experts
 from normfuse.ops.fp8 import add_rms_norm_fp8, dual_rms_norm_fp8, rms_norm_fp8
+from normfuse.ops.gated import gated_rms_norm
 from normfuse.ops.norm import add_rms_norm, dual_rms_norm, rms_norm
 from normfuse.ops.outputs import Fp8, Quantized
+from normfuse.ops.rope import qk_rms_norm_rope
+from normfuse.ops.sandwich import sandwich_rms_norm
 from normfuse.ops.support import Support, supports
 
 # Imports and pickles from release 0.1 name these modules, and torch.load's list of safe classes
@@ -22,6 +26,7 @@ sys.modules.update({m.__name__.replace(".ops.", "."): m for m in (fp8, norm, out
 __all__ = [
     "CollectiveError",
     "Communicator",
+    "Experts",
     "Fp8",
     "Quantized",
     "Support",
@@ -30,10 +35,13 @@ __all__ = [
     "add_rms_norm_fp8",
     "dual_rms_norm",
     "dual_rms_norm_fp8",
+    "gated_rms_norm",
     "nn",
+    "qk_rms_norm_rope",
     "rms_norm",
     "rms_norm_backward",
     "rms_norm_fp8",
+    "sandwich_rms_norm",
     "supports",
     "testing",
 ]

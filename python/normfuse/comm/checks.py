@@ -9,16 +9,23 @@ from torch import SymInt, Tensor
 
 from normfuse.comm.call import Call, Settings, balanced_split
 from normfuse.runtime import checks
-from normfuse.runtime.expect import expect, expect_dtype, expect_tensor
+from normfuse.runtime.expect import (
+    expect,
+    expect_absent,
+    expect_dtype,
+    expect_tensor,
+    expect_two_dimensions,
+)
+from normfuse.runtime.operands import read_tensor
 from normfuse.runtime.overlap import Use, check_overlaps, same_view
+from normfuse.runtime.request import Request
 from normfuse.spec import constants, flags
 
 
 def check_input(x: Tensor, settings: Settings) -> None:
     expect_tensor("x", x)
     expect_dtype("x", x.dtype, [settings.dtype])
-    if x.dim() != 2:
-        raise ValueError(f"x has shape {list(x.shape)}, but must have two dimensions")
+    expect_two_dimensions("x", x)
     if x.shape[1] > settings.hidden:
         raise ValueError(
             f"x has width {x.shape[1]}, but the communicator was made for hidden={settings.hidden}"
@@ -34,10 +41,15 @@ def read_tag(tag: Any) -> Any:
     return value
 
 
-def split_rows(op: int, x: Tensor, counts: Sequence[int] | None, settings: Settings) -> list[int]:
+def split_rows(
+    op: int, x: Tensor, r: Request, counts: Sequence[int] | None, settings: Settings
+) -> list[int]:
     """Each rank's rows, checked against x and the communicator."""
     check_input(x, settings)
     ranks, given = settings.ranks, x.shape[0]
+    if r.expert_index is not None:
+        expect_two_dimensions("expert_index", r.expert_index)
+        given = r.expert_index.shape[0]
     if counts is None:
         counts = [given] * ranks if op == constants.ALL_GATHER else balanced_split(given, ranks)
     else:
@@ -87,11 +99,14 @@ def check_call(call: Call, settings: Settings) -> Call:
     x, suffix = call.x, "" if call.gathered is None else "1"
     for name in ("x", "add_in", "gathered"):
         if getattr(call, name) is not None:
-            checks.read_tensor(name, getattr(call, name), is_real=True)
+            read_tensor(name, getattr(call, name), is_real=True)
     call = call._replace(
         first=checks.read_request(x, call.first, suffix, flags.COLLECTIVE_OPTIONS),
         second=checks.read_request(x, call.second, "2", flags.COLLECTIVE_OPTIONS),
     )
+    if call.op not in (constants.ALL_REDUCE, constants.REDUCE_SCATTER):
+        because = "except in an all-reduce or a reduce-scatter"
+        expect_absent(f"expert_index{suffix}", call.first.expert_index, because)
     own, whole = (call.counts[settings.rank], x.shape[1]), (call.rows, x.shape[1])
     shape = own if call.op == constants.REDUCE_SCATTER else whole
     uses = [Use("x", x), Use("add_in", call.add_in)]

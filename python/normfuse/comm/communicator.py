@@ -14,9 +14,11 @@ from normfuse.comm.connect import Config, connect
 from normfuse.comm.connection import Connection
 from normfuse.comm.endpoint import Endpoint
 from normfuse.comm.options import AllReduceOptions, Counts, GatherOptions, ReduceScatterOptions
-from normfuse.comm.shapes import as_given, as_rows
+from normfuse.comm.shapes import as_given, as_rows, given_shape
+from normfuse.ops.experts import Source, with_source
 from normfuse.ops.options import option_flags
 from normfuse.ops.outputs import Fp8, Output, Quantized, residual_out_for, with_out
+from normfuse.ops.sandwich import with_post_norm
 from normfuse.runtime.expect import expect_integer, expect_tensor
 from normfuse.runtime.request import Request
 from normfuse.spec import constants, flags
@@ -93,30 +95,34 @@ class Communicator:
         """Wait for the device and return the workspace. Replay no graph of these calls after."""
         self._endpoint.close()
 
-    def _split(self, op: int, x: Tensor, counts: Counts) -> tuple[list[int], tuple[int, int]]:
+    def _split(
+        self, op: int, x: Tensor, request: Request, counts: Counts
+    ) -> tuple[list[int], tuple[int, int]]:
         """(each rank's rows, the shape of the result)"""
-        counts = split_rows(op, x, counts, self._endpoint.settings)
+        counts = split_rows(op, x, request, counts, self._endpoint.settings)
         return counts, (
             counts[self.rank] if op == constants.REDUCE_SCATTER else sum(counts),
             x.shape[1],
         )
 
-    def _plain(self, op: int, x: Tensor, counts: Counts, out: Tensor | None, tag: int) -> Tensor:
-        counts, shape = self._split(op, x, counts)
-        request, result = with_out(_COPY, x, shape, None, out)
+    def _plain(self, op: int, x: Any, counts: Counts, out: Tensor | None, tag: int) -> Tensor:
+        sums = op in (constants.ALL_REDUCE, constants.REDUCE_SCATTER)
+        x, request = with_source(x, _COPY) if sums else (x, _COPY)
+        counts, shape = self._split(op, x, request, counts)
+        request, result = with_out(request, x, shape, None, out)
         self._endpoint.submit(Call(op, x, None, None, 0, request, _UNUSED, counts, tag))
         return expect_tensor("out", result)
 
-    def all_reduce(self, x: Tensor, *, out: Tensor | None = None, tag: int = 0) -> Tensor:
-        """The sum of every rank's x. `out=x` works in place."""
-        shape = expect_tensor("x", x).shape
+    def all_reduce(self, x: Source, *, out: Tensor | None = None, tag: int = 0) -> Tensor:
+        """The sum of every rank's x. `out=x` works in place. x may be an `Experts`."""
+        shape = given_shape(x)
         rows, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
         rows = self._plain(constants.ALL_REDUCE, rows, None, target, tag)
         total: Tensor = as_given(rows, out, shape)
         return total
 
     def reduce_scatter(
-        self, x: Tensor, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0
+        self, x: Source, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0
     ) -> Tensor:
         """This rank's rows of the sum. `counts` gives each rank's; by default they are balanced."""
         return self._plain(constants.REDUCE_SCATTER, x, counts, out, tag)
@@ -134,46 +140,64 @@ class Communicator:
     def _add_norm(
         self,
         op: int,
-        x: Tensor,
+        x: Any,
         add_in: Tensor | None,
         request: Request,
         quant: Fp8 | None,
-        out: Tensor | Quantized | None,
+        out: Output | Quantized,
+        total: Any,
         counts: Counts,
         max_sms: int | None,
         tag: int,
-    ) -> Any:
+    ) -> tuple[Any, Any]:
         if add_in is not None and op != constants.REDUCE_SCATTER:
             raise ValueError("add_in must be None except in a reduce-scatter")
-        if request.flags & flags.SHARDED_RESIDUAL and op != constants.ALL_REDUCE:
+        is_sharded, residual = request.flags & flags.SHARDED_RESIDUAL, request.residual
+        if is_sharded and (op != constants.ALL_REDUCE or (residual is None and total is False)):
             raise ValueError("a sharded residual needs an all-reduce and a residual")
-        counts, shape = self._split(op, x, counts)
-        request, y = with_out(request, x, shape, quant, out, request.residual_out)
+        x, request = with_source(x, request)
+        counts, shape = self._split(op, x, request, counts)
+        if residual is None and total is None:
+            total = x.new_empty(counts[self.rank] if is_sharded else shape[0], shape[1])
+        else:
+            total = residual_out_for(
+                x if residual is None else expect_tensor("residual", residual), total
+            )
+        if out is False and quant is None and total is not None:
+            request, y = request._replace(residual_out=total), None
+        else:
+            request, y = with_out(request, x, shape, quant, out, total)
         sms = _sms(max_sms)
         self._endpoint.submit(Call(op, x, add_in, None, sms, request, _UNUSED, counts, tag))
-        return y
+        return y, total
 
     @overload
     def all_reduce_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = ..., *,
+        self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
         quant: None = None, out: Tensor | None = None, **options: Unpack[AllReduceOptions],
     ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
     @overload
     def all_reduce_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = ..., *,
+        self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
         quant: Fp8, out: Quantized | None = None, **options: Unpack[AllReduceOptions],
     ) -> tuple[Quantized, Tensor]: ...  # fmt: skip
 
+    @overload
+    def all_reduce_rms_norm(
+        self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
+        out: Literal[False], **options: Unpack[AllReduceOptions],
+    ) -> tuple[None, Tensor]: ...  # fmt: skip
+
     def all_reduce_rms_norm(
         self,
-        x: Tensor,
-        residual: Tensor,
+        x: Source,
+        residual: Tensor | None,
         weight: Tensor | None,
         eps: float = 1e-6,
         *,
         quant: Fp8 | None = None,
-        out: Tensor | Quantized | None = None,
+        out: Output | Quantized = None,
         residual_out: Output = None,
         multiplier: float = 1.0,
         weight_offset: float = 0.0,
@@ -186,50 +210,64 @@ class Communicator:
         max_sms: int | None = None,
         hold_dependents: bool = False,
         tag: int = 0,
-    ) -> tuple[Tensor | Quantized, Tensor]:
+        post_weight: Tensor | None = None,
+        post_eps: float | None = None,
+        residual_scale: float | Tensor | None = None,
+    ) -> tuple[Tensor | Quantized | None, Tensor]:
         """`add_rms_norm` of the sum of every rank's x: (y, residual_out).
+
+        With a `post_weight` it is `sandwich_rms_norm` of that sum. With no residual, residual_out
+        is the sum alone. x may be an `Experts`, and `out=False` stops at residual_out.
 
         With `sharded_residual`, the residual and residual_out hold only this rank's rows (by
         `counts`), and y is still whole. `max_sms`, the same on every rank, bounds the call's share
         of the GPU. `hold_dependents` keeps PDL dependents back until the kernel ends. Only a
         reduce-scatter has an `add_in`.
         """
-        shape, given = expect_tensor("x", x).shape, residual_out
+        shape, given = given_shape(x), residual_out
         if not sharded_residual:
             residual = as_rows("residual", residual, shape)
             residual_out = as_rows("residual_out", given, shape, True)
-        total = residual_out_for(expect_tensor("residual", residual), residual_out)
         options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
         request = Request(
-            residual, weight, residual_out=total, eps=eps, multiplier=multiplier,
-            weight_offset=weight_offset, flags=options,
+            residual, weight, eps=eps, multiplier=multiplier, weight_offset=weight_offset,
+            flags=options,
         )  # fmt: skip
+        request = with_post_norm(request, post_weight, post_eps, residual_scale)
         rows, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
-        op = constants.ALL_REDUCE
-        y = self._add_norm(op, rows, add_in, request, quant, target, counts, max_sms, tag)
+        y, total = self._add_norm(
+            constants.ALL_REDUCE, rows, add_in, request, quant, target, residual_out, counts,
+            max_sms, tag,
+        )  # fmt: skip
         return as_given(y, out, shape), total if sharded_residual else as_given(total, given, shape)
 
     @overload
     def reduce_scatter_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = ..., *,
+        self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
         quant: None = None, out: Tensor | None = None, **options: Unpack[ReduceScatterOptions],
     ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 
     @overload
     def reduce_scatter_rms_norm(
-        self, x: Tensor, residual: Tensor, weight: Tensor | None, eps: float = ..., *,
+        self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
         quant: Fp8, out: Quantized | None = None, **options: Unpack[ReduceScatterOptions],
     ) -> tuple[Quantized, Tensor]: ...  # fmt: skip
 
+    @overload
+    def reduce_scatter_rms_norm(
+        self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
+        out: Literal[False], **options: Unpack[ReduceScatterOptions],
+    ) -> tuple[None, Tensor]: ...  # fmt: skip
+
     def reduce_scatter_rms_norm(
         self,
-        x: Tensor,
-        residual: Tensor,
+        x: Source,
+        residual: Tensor | None,
         weight: Tensor | None,
         eps: float = 1e-6,
         *,
         quant: Fp8 | None = None,
-        out: Tensor | Quantized | None = None,
+        out: Output | Quantized = None,
         residual_out: Output = None,
         multiplier: float = 1.0,
         weight_offset: float = 0.0,
@@ -242,19 +280,24 @@ class Communicator:
         max_sms: int | None = None,
         hold_dependents: bool = False,
         tag: int = 0,
-    ) -> tuple[Tensor | Quantized, Tensor]:
+        post_weight: Tensor | None = None,
+        post_eps: float | None = None,
+        residual_scale: float | Tensor | None = None,
+    ) -> tuple[Tensor | Quantized | None, Tensor]:
         """`add_rms_norm` of this rank's rows of the sum, plus `add_in`: (y, residual_out).
 
         The options are those of `all_reduce_rms_norm`, which alone has a `sharded_residual`.
         """
-        total = residual_out_for(expect_tensor("residual", residual), residual_out)
         options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
         request = Request(
-            residual, weight, residual_out=total, eps=eps, multiplier=multiplier,
-            weight_offset=weight_offset, flags=options,
+            residual, weight, eps=eps, multiplier=multiplier, weight_offset=weight_offset,
+            flags=options,
         )  # fmt: skip
-        op = constants.REDUCE_SCATTER
-        return self._add_norm(op, x, add_in, request, quant, out, counts, max_sms, tag), total
+        request = with_post_norm(request, post_weight, post_eps, residual_scale)
+        return self._add_norm(
+            constants.REDUCE_SCATTER, x, add_in, request, quant, out, residual_out, counts,
+            max_sms, tag,
+        )  # fmt: skip
 
     @overload
     def all_gather_dual_rms_norm(
@@ -296,7 +339,7 @@ class Communicator:
         Returns (gathered, y1, y2). `out1` or `out2` may be its own columns of `out`.
         """
         op, sms = constants.ALL_GATHER, _sms(max_sms)
-        counts, shape = self._split(op, x, counts)
+        counts, shape = self._split(op, x, _UNUSED, counts)
         width1 = expect_tensor("weight1", weight1).numel()
         width2 = expect_tensor("weight2", weight2).numel()
         options = _flags(False, round_before_weight, pdl, hold_dependents, False)

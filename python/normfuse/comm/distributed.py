@@ -21,7 +21,7 @@ from normfuse.comm.rendezvous import Rendezvous
 from normfuse.comm.waiting import poll
 from normfuse.runtime.eager import run_norms
 from normfuse.runtime.expect import expect_tensor
-from normfuse.runtime.request import every_ranks_half, local, owners_half
+from normfuse.runtime.request import every_ranks_half, local, owners_half, source_alone
 from normfuse.spec import constants
 
 
@@ -117,6 +117,9 @@ class TorchTransport:
         x, counts, request = call.x, call.counts, call.first
         if call.rows == 0 or x.shape[1] == 0:
             return
+        if request.expert_index is not None:
+            x = x.new_empty(call.rows, x.shape[1])
+            run_norms((call.x, source_alone(request, x)))
         if call.op == constants.ALL_TO_ALL:
             rows = self._exchange(x, counts, counts)
         elif call.op == constants.ALL_GATHER:

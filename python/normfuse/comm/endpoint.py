@@ -12,9 +12,9 @@ from normfuse.comm.call import Call
 from normfuse.comm.checks import read_tag
 from normfuse.comm.connection import Connection, leaving
 from normfuse.comm.errors import CollectiveError
-from normfuse.runtime import checks
 from normfuse.runtime.expect import expect_device, expect_tensor
 from normfuse.runtime.log import warn_once
+from normfuse.runtime.operands import read_operands
 from normfuse.runtime.request import tensors_of
 from normfuse.spec.operands import FORWARD
 from normfuse.torch_ops import library, schemas
@@ -116,11 +116,11 @@ class Endpoint:
         for name in ("add_in", "gathered"):
             if getattr(call, name) is not None:
                 expect_tensor(name, getattr(call, name))
-        first = checks.read_operands(FORWARD, call.first, "" if call.gathered is None else "1")
-        second = checks.read_operands(FORWARD, call.second, "2")
+        first = read_operands(FORWARD, call.first, "" if call.gathered is None else "1")
+        second = read_operands(FORWARD, call.second, "2")
         library.refuse_gradients("collectives", *tensors)
         requests = *schemas.arguments(first), *schemas.arguments(second)
-        tail = schemas.tail_arguments(first, second)
+        tail = schemas.tail_arguments(schemas.COLLECTIVE, first, second)
         _collective(self._order, self._number, *call[:5], call.counts, *requests, call.tag, *tail)
 
 
@@ -134,14 +134,17 @@ def _run_traced(order: Tensor, number: int, *flat: Any) -> None:
         raise RuntimeError("the communicator that this graph was traced with no longer exists")
     counts, rest, size = flat[5], flat[6:], schemas.REQUEST_ARGUMENTS
     tag, *tail = rest[2 * size :] or [0]  # the dispatcher leaves off defaults
-    first, second = schemas.requests_from([rest[:size], rest[size : 2 * size]], tail)
+    first, second = schemas.requests_from(
+        [rest[:size], rest[size : 2 * size]], schemas.COLLECTIVE, tail
+    )
     _ENDPOINTS[number].run(Call._make((*flat[:5], first, second, counts, tag)))
 
 
 _collective = library.define(
     "collective(Tensor(o!) order, int channel, int op, Tensor x, Tensor? add_in, "
     "Tensor(g!)? gathered, int max_sms, SymInt[] counts, "
-    f"{schemas.request('1')}, {schemas.request('2')}, SymInt tag=0{schemas.tail('1', '2')}) -> ()",
+    f"{schemas.request('1')}, {schemas.request('2')}, SymInt tag=0"
+    f"{schemas.declared(schemas.COLLECTIVE, '1', '2')}) -> ()",
     _run_traced,
     lambda *arguments: None,
 )

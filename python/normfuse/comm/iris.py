@@ -15,10 +15,13 @@ from normfuse.runtime.expect import expect_device, expect_tensor
 from normfuse.runtime.request import (
     Request,
     every_ranks_half,
+    local,
     optional_stages,
     owners_half,
-    vectorized_tensors,
+    shape_of,
+    source_alone,
 )
+from normfuse.runtime.rows import matrix_view
 from normfuse.spec import constants
 from normfuse.spec.jobs import Job, View
 from normfuse.spec.operands import FORWARD
@@ -48,16 +51,10 @@ def workspace_bytes(s: Settings) -> int:
     return layout.CONTROL_BYTES + SLOTS * s.max_tokens * _pitch(s.hidden) * s.dtype.itemsize
 
 
-def _view(tensor: Tensor | None) -> View:
-    if tensor is None or tensor.numel() == 0:
-        return rows.ABSENT
-    row, column = tensor.stride()
-    return View(tensor.data_ptr(), 0, row if len(tensor) > 1 else 0, column)
-
-
 def _job(x: Tensor, request: Request) -> Job:
-    views = {field: _view(t) for field, t in rows.followers(FORWARD, x, request).items()}
-    return rows.make_job(request, max(x.shape[1], 1), rows.Launch(len(x), len(x), views))
+    views = {field: matrix_view(t) for field, t in rows.followers(FORWARD, x, request).items()}
+    count = shape_of(x, request)[0]
+    return rows.make_job(x, request, rows.Launch(count, count, views))
 
 
 class IrisTransport:
@@ -88,7 +85,7 @@ class IrisTransport:
             2, : call.counts[rank] if call.op == constants.REDUCE_SCATTER else call.rows
         ]
         if not call.is_sharded:
-            return arrived, [_job(arrived, first)], None
+            return arrived, [_job(arrived, local(first))], None
 
         # The owner normalises in place in whichever slot the call has, and then relays y.
         start = call.first_rows()[rank]
@@ -118,9 +115,8 @@ class IrisTransport:
         large = call.rows * pitch * x.element_size() > s.push_limit
         relays = call.op == constants.ALL_REDUCE and (large or call.is_sharded)
         transfer = (
-            _view(x),
-            _view(call.add_in),
-            _view(result),
+            matrix_view(call.add_in),
+            matrix_view(result),
             View(self._slots.data_ptr(), self._slots.stride(0), pitch, 1),
             tuple(first_rows + first_rows[-1:] * (constants.MAX_RANKS - s.ranks)),
             width,
@@ -140,9 +136,8 @@ class IrisTransport:
         group = signals.Group(*pointers, int(s.timeout * 1e9), signature, s.rank, s.ranks)
 
         tensors = [x, call.add_in, result, *(part for part, _ in call.dual_parts())]
-        aligned = rows.is_aligned(
-            *tensors, *vectorized_tensors(first), *vectorized_tensors(call.second)
-        )
+        requests = first, call.second
+        aligned = rows.is_aligned(*tensors) and all(map(rows.request_is_aligned, requests))
         columns = min(max(1024, 1 << (width - 1).bit_length()), 8192 if aligned else 2048)
         kernel = collectives.specialize(
             jit.dtype_name(x),
@@ -150,10 +145,10 @@ class IrisTransport:
             columns,
             width > columns,
             aligned,
-            optional_stages(first, call.second),
+            optional_stages(*requests),
         )
         idle = _job(x[:0], Request())
-        all_jobs = *[*jobs, idle, idle][:2], owner or idle
+        all_jobs = _job(x, source_alone(first)), *[*jobs, idle, idle][:2], owner or idle
         jit.launch(
             kernel,
             s.device,

@@ -20,6 +20,9 @@ class LaunchOptions(TypedDict, total=False):
 class FusedOptions(AddOptions, LaunchOptions, total=False):
     counts: Counts
     residual_out: Output
+    post_weight: Tensor | None
+    post_eps: float | None
+    residual_scale: float | Tensor | None
 
 
 class AllReduceOptions(FusedOptions, total=False):

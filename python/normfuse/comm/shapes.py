@@ -4,8 +4,14 @@ from typing import Any
 
 import torch
 
+from normfuse.ops.experts import Experts
 from normfuse.ops.outputs import Quantized
 from normfuse.runtime.expect import expect_shape, expect_tensor
+
+
+def given_shape(x: Any) -> torch.Size:
+    """Experts have one leading dimension, and that is all that the functions below then read."""
+    return torch.Size((0, 0)) if isinstance(x, Experts) else expect_tensor("x", x).shape
 
 
 def as_rows(name: str, tensor: Any, shape: torch.Size, written: bool = False) -> Any:

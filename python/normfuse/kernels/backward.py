@@ -3,8 +3,8 @@
     z = s * u;  g = dy * weight;  du = s * (g - z * mean(g * z)) + d_residual_out
     d_residual = du;  dx = multiplier * du;  d_weight = sum over rows of dy * z
 
-A gate's activation a multiplies dy, and d_gate = dy * z * weight * a'. With gate_first it multiplies
-u instead, and then d_gate = du * u * a' and dx = multiplier * du * a.
+A gate's activation a multiplies dy, and d_gate = dy * z * weight * a'. With gate_first it
+multiplies u instead, and then d_gate = du * u * a' and dx = multiplier * du * a.
 
 Each program of a persistent grid sums its own rows' share of d_weight, and a second kernel adds
 the shares in a fixed order. A program keeps to one group of columns.
@@ -43,7 +43,12 @@ def share_of_work(job: tl.tuple, S: tl.constexpr) -> tl.tuple:
     if S.stages.group:
         left = program % job.groups * job.width
         own = tl.where(has(job, operands.BACKWARD_HAS.group_size), left, 0)
-        return program // job.groups, programs // job.groups, left, column_offset(job.weight, own, S)
+        return (
+            program // job.groups,
+            programs // job.groups,
+            left,
+            column_offset(job.weight, own, S),
+        )
     else:
         return program, programs, 0, 0
 

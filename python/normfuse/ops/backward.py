@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from normfuse.runtime import checks
 from normfuse.runtime.expect import expect_absent, expect_rows, expect_tensor
+from normfuse.runtime.operands import read_operands
 from normfuse.runtime.request import Backward
 from normfuse.spec.operands import BACKWARD
 from normfuse.torch_ops import autograd
@@ -31,9 +31,7 @@ def rms_norm_backward(
     if not has_residual:
         expect_absent("d_residual_out", d_residual_out, "when there is no residual")
     scalars = {"eps": eps, "multiplier": multiplier, "weight_offset": weight_offset}
-    b = checks.read_operands(
-        BACKWARD, Backward(d_out, d_residual_out, saved, weight, rstd, **scalars)
-    )
+    b = read_operands(BACKWARD, Backward(d_out, d_residual_out, saved, weight, rstd, **scalars))
     forward = autograd.Forward(d_out.dtype, has_residual, b.eps, b.multiplier, b.weight_offset, pdl)
     needs = True, has_residual, weight is not None
     # The caller may go on to change either gradient, so the two must not be one tensor.

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from normfuse.ops.experts import Source
 from normfuse.ops.norm import add_rms_norm, dual_rms_norm, rms_norm
 from normfuse.ops.outputs import BLOCK_SCALES, Fp8, Quantized, expect_quant
 
@@ -25,7 +26,7 @@ def rms_norm_fp8(
 
 
 def add_rms_norm_fp8(
-    x: Tensor,
+    x: Source,
     residual: Tensor,
     weight: Tensor | None = None,
     eps: float = 1e-6,

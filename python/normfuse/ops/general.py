@@ -1,6 +1,6 @@
 """The way for any local call: give each request its outputs, and run it eagerly or as an operator.
 
-norm.py has a shorter one for the plain eager calls.
+Each function has a shorter one for its plain eager calls.
 """
 
 from typing import Any, NamedTuple
@@ -9,11 +9,16 @@ from torch import Tensor
 
 from normfuse._torch import needs_operator
 from normfuse.ops.outputs import Fp8, Output, Quantized, residual_out_for, with_out
+from normfuse.runtime.checks import source_shape
 from normfuse.runtime.expect import expect_rows, expect_tensor
-from normfuse.runtime.request import Request, suffixes, tail_of, tensors_of
-from normfuse.torch_ops import autograd, library
+from normfuse.runtime.request import Request, scale_spans_groups, suffixes, tensors_of
+from normfuse.spec.operands import FORWARD
+from normfuse.torch_ops import autograd, fusions, library
 
 Results = tuple[Any, Any]
+_HAVE_NO_GRADIENT = tuple(
+    (r.name, r.default) for r in FORWARD.named if r.stage not in fusions.STAGES
+)
 
 
 class Asked(NamedTuple):
@@ -35,8 +40,10 @@ def _why_no_gradient(asked: tuple[Asked, ...]) -> str | None:
         gives_sum = one.residual_out is not None and one.residual_out is not False
         if gives_y or gives_sum or one.request.rstd is not None:
             return "functions with out=... arguments"
-        if tail := tail_of(one.request):
-            return f"norms with a {tail[0]}"
+        for name, default in _HAVE_NO_GRADIENT:
+            value = getattr(one.request, name)
+            if value is not None and (default is None or value != default):
+                return "sums of experts" if name == "expert_index" else f"norms with a {name}"
     return None
 
 
@@ -53,12 +60,12 @@ def _differentiable(asked: tuple[Asked, ...], memory_efficient: bool) -> list[Re
         return None
     norms = library.typed([(one.x, one.request) for one in asked])
     one = asked[0]  # a dual norm leaves nothing out
-    if one.out is None and (one.residual_out is None or one.request.residual is None):
-        return autograd.differentiable(norms, memory_efficient)
-    if not library.needs_gradient(*tensors):
+    wants_all = one.out is None and (one.residual_out is None or one.request.residual is None)
+    if not wants_all and not library.needs_gradient(*tensors):
         return None
-    ((y, total),) = autograd.differentiable(norms, memory_efficient)
-    return [(y, None) if one.out is None else (None, total)]
+    made = fusions.differentiable(norms, one.out is None)
+    made = made or autograd.differentiable(norms, memory_efficient)
+    return made if wants_all else [(made[0][0], None) if one.out is None else (None, made[0][1])]
 
 
 def run(*asked: Asked, memory_efficient: bool = False) -> list[Results]:
@@ -77,7 +84,9 @@ def run(*asked: Asked, memory_efficient: bool = False) -> list[Results]:
         if out is False and _leaves_y_out(one):
             request, y = request._replace(residual_out=total), None
         else:
-            request, y = with_out(request, x, x.shape, quant, out, total)
+            request, y = with_out(request, x, source_shape(x, request), quant, out, total)
+        if quant is not None and request.out is None and scale_spans_groups(request, x.shape[-1]):
+            request = request._replace(out=x.new_empty(x.shape))
         norms.append((x, request))
         results.append((y, total))
     library.run_into(obstacle or "these norms", *norms)

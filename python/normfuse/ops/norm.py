@@ -17,8 +17,15 @@ from torch import Tensor, is_grad_enabled
 
 from normfuse._torch import mark_written, needs_operator
 from normfuse.ops import general
+from normfuse.ops.experts import Source, with_source
 from normfuse.ops.general import Asked
-from normfuse.ops.options import AddRmsNormOptions, DualOptions, RmsNormOptions, option_flags
+from normfuse.ops.options import (
+    AddRmsNormOptions,
+    DualOptions,
+    RmsNormOptions,
+    option_flags,
+    read_group_size,
+)
 from normfuse.ops.outputs import Fp8, Output, Quantized
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.eager import explain, new_like
@@ -60,25 +67,30 @@ def rms_norm(
     rstd_out: Tensor | None = None,
     pdl: bool = True,
     memory_efficient: bool = False,
+    group_size: int | None = None,
 ) -> Any:
     """u * rsqrt(mean(u * u) + eps) * (weight + weight_offset), where u = multiplier * x.
 
     `out=x` works in place. With `quant`, the result and `out` are each a Quantized. `rstd_out`,
-    fp32 and of x's shape less the width, takes each row's rsqrt.
+    fp32 and of x's shape less the width, takes each row's rsqrt. With `group_size`, each run of
+    that many columns has its own norm, and the weight has the full width or one group's.
     """
     flags = option_flags(False, round_before_weight, pdl) if round_before_weight or not pdl else PDL
+    group = 0 if group_size is None else read_group_size(group_size)
     if quant is not None or rstd_out is not None or needs_operator(x, weight, out):
         request = Request(
             weight=weight, rstd=rstd_out, eps=eps, multiplier=multiplier,
-            weight_offset=weight_offset, flags=flags,
+            weight_offset=weight_offset, flags=flags, group_size=group,
         )  # fmt: skip
         return general.run(Asked(x, request, quant, out), memory_efficient=memory_efficient)[0][0]
 
     y = new_like(x) if out is None else out
     # A flag is cheaper than handing the same tensor over twice.
     target, flags = (None, flags | OUT_IS_X) if y is x else (y, flags)
-    arguments = (x, None, weight, target, None, None, None, None,
-                 eps, multiplier, weight_offset, 1.0, flags)  # fmt: skip
+    arguments: tuple[object, ...] = (x, None, weight, target, None, None, None, None,
+                                     eps, multiplier, weight_offset, 1.0, flags)  # fmt: skip
+    if group:
+        arguments += "group_size", group
     try:
         BACKENDS[x.device].norm(*arguments)
     except Exception as error:
@@ -90,24 +102,24 @@ def rms_norm(
 
 @overload
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
+    x: Source, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
     quant: None = ..., out: Tensor | None = ..., residual_out: Tensor | None = ...,
     **options: Unpack[AddRmsNormOptions],
 ) -> tuple[Tensor, Tensor]: ...  # fmt: skip
 @overload
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
+    x: Source, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
     quant: Fp8, out: Quantized | None = ..., residual_out: Tensor | None = ...,
     **options: Unpack[AddRmsNormOptions],
 ) -> tuple[Quantized, Tensor]: ...  # fmt: skip
 @overload
 def add_rms_norm(
-    x: Tensor, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
+    x: Source, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
     quant: Fp8 | None = ..., out: Output | Quantized = ..., residual_out: Output = ...,
     **options: Unpack[AddRmsNormOptions],
 ) -> tuple[Any, Any]: ...  # fmt: skip
 def add_rms_norm(
-    x: Tensor,
+    x: Any,
     residual: Tensor,
     weight: Tensor | None = None,
     eps: float = 1e-6,
@@ -126,7 +138,7 @@ def add_rms_norm(
     """The norm of `multiplier * x + residual`, and that sum.
 
     `out=x, residual_out=residual` works in place. False for either leaves that result out, and
-    returns None for it. `quant` and `rstd_out` are as in `rms_norm`.
+    returns None for it. `quant` and `rstd_out` are as in `rms_norm`. x may be an `Experts`.
     """
     flags = PDL
     if round_sum or round_before_weight or not pdl:
@@ -136,7 +148,7 @@ def add_rms_norm(
             or needs_operator(x, residual, weight, out, residual_out)):
         request = Request(expect_tensor("residual", residual), weight, rstd=rstd_out, eps=eps,
                           multiplier=multiplier, weight_offset=weight_offset, flags=flags)
-        asked = Asked(x, request, quant, out, residual_out)
+        asked = Asked(*with_source(x, request), quant, out, residual_out)
         return general.run(asked, memory_efficient=memory_efficient)[0]
 
     arguments: tuple[object, ...]

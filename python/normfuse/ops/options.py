@@ -1,10 +1,11 @@
 """The keyword options that the norms share, as flags and as types."""
 
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from torch import Tensor
 
-from normfuse.spec import flags
+from normfuse.runtime.expect import expect_integer
+from normfuse.spec import constants, flags
 
 
 def option_flags(round_sum: bool, round_before_weight: bool, pdl: bool) -> int:
@@ -13,6 +14,12 @@ def option_flags(round_sum: bool, round_before_weight: bool, pdl: bool) -> int:
         | (flags.ROUND_BEFORE_WEIGHT if round_before_weight else 0)
         | (flags.PDL if pdl else 0)
     )
+
+
+def read_group_size(group_size: int) -> int:
+    """To the FFI, 0 means no groups. From a caller it is more likely a slip."""
+    expect_integer("group_size", group_size, 1, constants.MAX_WIDTH)
+    return group_size
 
 
 # These serve type checkers' overloads alone. The functions spell their keywords out, for help().
@@ -27,14 +34,29 @@ class AddOptions(NormOptions, total=False):
     round_sum: bool
 
 
-class RmsNormOptions(NormOptions, total=False):
+class LocalOptions(NormOptions, total=False):
     multiplier: float
     rstd_out: Tensor | None
     memory_efficient: bool
 
 
-class AddRmsNormOptions(RmsNormOptions, total=False):
+class RmsNormOptions(LocalOptions, total=False):
+    group_size: int | None
+
+
+class AddRmsNormOptions(LocalOptions, total=False):
     round_sum: bool
+
+
+class SandwichOptions(NormOptions, total=False):
+    post_eps: float | None
+    residual_scale: float | Tensor | None
+
+
+class GateOptions(NormOptions, total=False):
+    activation: Literal["silu", "sigmoid"]
+    gate_first: bool
+    group_size: int | None
 
 
 class DualOptions(NormOptions, total=False):

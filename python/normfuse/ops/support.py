@@ -1,14 +1,18 @@
 """Tell an integrator, without launching, whether a call will run and on which path."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from normfuse.ops.options import read_group_size
 from normfuse.ops.outputs import Fp8, with_out
 from normfuse.runtime import backends, checks, devices
-from normfuse.runtime.expect import expect_device
+from normfuse.runtime.expect import expect_absent, expect_device
 from normfuse.runtime.request import Request
+
+Fusion = Literal["sandwich", "gate", "rope", "experts"]
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,14 @@ def supports(
     weight_dtype: torch.dtype | None = None,
     residual_dtype: torch.dtype | None = None,
     quant: Fp8 | None = None,
+    fusion: Fusion | None = None,
+    group_size: int | None = None,
+    rotary_width: int | None = None,
 ) -> Support:
     """Will a norm of this kind run on `device` (by default the current GPU)?
+
+    `fusion` asks about one of those in place of `add_rms_norm`. A "rope" has a head's `width`, and
+    rotates all of it unless there is a `rotary_width`.
 
     The answer holds for any row count, strides and options. It touches no GPU memory.
     """
@@ -43,14 +53,32 @@ def supports(
         device = devices.resolve(device)
         choice = backends.choose(device)
         x = stand_in(dtype, 1, width)
-        request = Request(stand_in(residual_dtype, 1, width), stand_in(weight_dtype, width))
+        weight, one = stand_in(weight_dtype, width), stand_in(torch.int32, 1, 1)
+        table = stand_in(torch.float32, 1, width if rotary_width is None else rotary_width)
+        operands = {
+            None: {},
+            "sandwich": {"post_weight": weight},
+            "gate": {"gate": x},
+            "rope": {"cos_sin": table, "positions": one[0, 0]},
+            "experts": {"expert_index": one, "expert_gates": stand_in(dtype, 1, 1)},
+        }
+        if fusion not in operands:
+            names = ", ".join(filter(None, operands))
+            raise ValueError(f"fusion is {fusion!r}, but must be None or one of {names}")
+        if fusion != "rope":
+            expect_absent("rotary_width", rotary_width, 'unless fusion is "rope"')
+        adds = residual_dtype is not None or (fusion not in ("gate", "rope") and not group_size)
+        request = Request(
+            stand_in(residual_dtype, 1, width) if adds else None, weight, **operands[fusion],
+            group_size=0 if group_size is None else read_group_size(group_size),
+        )  # fmt: skip
         if isinstance(quant, Fp8):
             checks.expect_fp8(device)
             if isinstance(quant.scale, Tensor):
                 expect_device("scale", quant.scale, device)
                 quant = replace(quant, scale=quant.scale.to("meta"))
         request, _ = with_out(request, x, x.shape, quant, None)
-        checks.check_norms([(x, request)])
+        checks.check_norms([(x, request._replace(out=x))])
     # torch asserts when it is asked about a GPU that it has not got.
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         return Support(None, str(error))

@@ -1,8 +1,4 @@
-"""Interprets the tables in spec/ to check a call.
-
-csrc/launch/operands.h and csrc/norm/request.cc are the other interpreter. Both make the same
-checks in the same order, and raise the same errors, word for word.
-"""
+"""The checks of a whole call. csrc/norm/request.cc raises the same errors, word for word."""
 
 from collections.abc import Sequence
 from math import prod
@@ -18,45 +14,28 @@ from normfuse.runtime.expect import (
     expect_absent,
     expect_device,
     expect_dtype,
-    expect_memory,
-    expect_number,
+    expect_one_element,
     expect_rows,
+    expect_shape,
     expect_tensor,
+    expect_two_dimensions,
+    expect_width,
 )
+from normfuse.runtime.operands import check_operands, given, read_operands, read_tensor
 from normfuse.runtime.overlap import Use, check_overlaps
-from normfuse.runtime.request import Backward, Norm, Request, computes_scales, suffixes
+from normfuse.runtime.request import (
+    Backward,
+    Norm,
+    Request,
+    computes_scales,
+    scale_spans_groups,
+    shape_of,
+    suffixes,
+)
 from normfuse.spec import flags, formats
+from normfuse.spec.constants import POSITION_AXES
 from normfuse.spec.operands import BACKWARD, FORWARD
 from normfuse.spec.table import Function, Table
-from normfuse.spec.table import Tensor as Row
-
-FP32_MAX = torch.finfo(torch.float32).max
-REFUSALS = {"dual": "in a dual norm", "collective": "in a collective"}
-
-
-def given(table: Table, r: Any) -> list[tuple[Row, Tensor]]:
-    return [(row, t) for row in table.tensors if (t := getattr(r, row.name)) is not None]
-
-
-def read_tensor(name: str, value: object, is_real: bool) -> None:
-    tensor = expect_tensor(name, value)
-    if is_real:
-        expect_memory(name, tensor)
-
-
-def read_operands(table: Table, r: Any, suffix: str = "", is_real: bool = False) -> Any:
-    """Check each argument's type, as the FFI does in reading it. Returns r with float scalars."""
-    converted = {}
-    for row in table.rows:
-        value = getattr(r, row.name)
-        if not isinstance(row, Row):
-            if value is None and not row.positional:
-                converted[row.name] = row.default
-            elif not isinstance(value, float):
-                converted[row.name] = expect_number(row.label(suffix), value)
-        elif value is not None or row.required:
-            read_tensor(row.name + suffix, value, is_real)
-    return r._replace(**converted) if converted else r
 
 
 def read_request(x: Tensor, r: Request, suffix: str, allowed: int, is_real: bool = True) -> Request:
@@ -74,34 +53,27 @@ def read_request(x: Tensor, r: Request, suffix: str, allowed: int, is_real: bool
     return r
 
 
-def _check_operands(
-    table: Table,
-    r: Any,
-    source: Tensor,
-    shapes: tuple[Sequence[int], Sequence[int]],
-    function: Function,
-    suffix: str,
-) -> None:
-    device = source.device
-    # Others may take their dtype from a required tensor, so those come first.
-    for row, tensor in sorted(given(table, r), key=lambda pair: not pair[0].required):
-        name, rows = row.name + suffix, shapes[row.by_owner]
-        if function in row.refused_by:
-            expect_absent(name, tensor, REFUSALS[function])
-        if row.needs and getattr(r, row.needs) is None:
-            expect_absent(name, tensor, f"when there is no {row.needs}")
-        shape = {"rows": rows, "columns": rows[-1:], "per_row": rows[:-1]}.get(row.shape)
-        if shape is not None:
-            like: Any = source if row.like == table.source else row.like and getattr(r, row.like)
-            dtypes = [DTYPES[dtype] for dtype in row.dtypes]
-            expect(name, tensor, device, dtypes if like is None else [like.dtype, *dtypes], shape)
-    for scalar in table.scalars:
-        value = getattr(r, scalar.name)
-        if scalar.domain == "not_negative" and not 0 <= value <= FP32_MAX:
-            name = scalar.label(suffix)
-            raise ValueError(f"{name} is {value:g}, but must be finite and not negative")
-        if scalar.domain == "finite" and not abs(value) <= FP32_MAX:
-            raise ValueError(f"{scalar.label(suffix)} is {value:g}, but must be finite")
+def source_shape(x: Tensor, r: Request) -> Sequence[int]:
+    """`shape_of`, once the experts have been checked for what it reads."""
+    if r.expert_index is not None:
+        expect_two_dimensions("x", x)
+        expect_width("expert_index", expect_tensor("expert_index", r.expert_index))
+    return shape_of(x, r)
+
+
+def _check_rotation(r: Request, x: Tensor, suffix: str) -> None:
+    if x.dim() < 2:
+        raise ValueError(f"x{suffix} has shape {list(x.shape)}, but must end in [heads, width]")
+    table = r.cos_sin
+    if table.dim() != 2 or table.shape[1] % 2 or table.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"cos_sin{suffix} has shape {list(table.shape)}, "
+            f"but must be [positions, R] for an even R up to {x.shape[-1]}"
+        )
+    first = [] if r.axes is None else [POSITION_AXES]
+    expect_shape(f"positions{suffix}", r.positions, [*first, *x.shape[:-2]])
+    if r.axes is not None:
+        expect_shape(f"axes{suffix}", r.axes, [table.shape[1] // 2])
 
 
 def check_request(
@@ -114,15 +86,23 @@ def check_request(
 ) -> None:
     """`shape` is that of the rows that the epilogue sees. A sharded residual has its own."""
     has_other = r.residual_out is not None or r.rstd is not None
-    if r.values is None and not (has_other and function != "collective"):
+    if r.values is None and not (has_other and not r.flags & flags.SHARDED_RESIDUAL):
         expect_tensor(f"out{suffix}", r.out)
-    _check_operands(FORWARD, r, x, (shape, owner_shape), function, suffix)
+    check_operands(FORWARD, r, x, (shape, owner_shape), function, suffix)
     for row, tensor in given(FORWARD, r) if r.flags & flags.PASS_THROUGH else []:
         if row.by_owner:
             expect_absent(row.name + suffix, tensor, "when rows pass through")
+    if r.expert_index is not None:
+        expect_shape(f"expert_gates{suffix}", r.expert_gates, r.expert_index.shape)
+    if r.expert_shared is not None:
+        expect_shape(f"expert_shared{suffix}", r.expert_shared, shape_of(x, r))
+    if r.cos_sin is not None:
+        _check_rotation(r, x, suffix)
     asks = r.flags & (formats.FORMAT_FLAGS | flags.POWER_OF_TWO)
     if asks or r.values is not None or r.scales is not None:
         _check_format(r, x.device, shape, suffix)
+    if r.out is None and scale_spans_groups(r, x.shape[-1]):
+        raise TypeError(f"out{suffix} must be a tensor when a scale covers more than one group")
 
 
 def expect_fp8(device: torch.device) -> None:
@@ -156,14 +136,16 @@ def _check_format(r: Request, device: torch.device, shape: Sequence[int], suffix
     elif r.scales is not None:
         expect_device(name, r.scales, device)
         expect_dtype(name, r.scales.dtype, dtypes)
-        if r.scales.numel() != 1:
-            raise ValueError(f"{name} has {r.scales.numel()} elements, but must have one")
+        expect_one_element(name, r.scales)
     elif not 2.0**-126 <= r.static_scale <= 2.0**126:
         raise ValueError(f"{name} is {r.static_scale:g}, but must be from 2^-126 to 2^126")
 
 
 def uses_of(r: Any, suffix: str, source: str | None, table: Table = FORWARD) -> list[Use]:
-    """`source` names the source of rows, if an output may be exactly that."""
+    """`source` names the source of rows, if an output may be exactly that. Any token may read any
+    row of the experts, so there `out` may replace only the shared expert."""
+    if source and r.expert_index is not None:
+        source = f"expert_shared{suffix}"
     return [
         Use(
             row.name + suffix,
@@ -187,7 +169,8 @@ def check_norms(norms: Sequence[Norm], is_real: bool = True) -> list[Norm]:
         expect_rows(name, x)
         expect_device(name, x, first.device)
         expect_dtype(name, x.dtype, [first.dtype])
-        check_request(r, x, x.shape, x.shape, function, suffix)
+        shape = source_shape(x, r) if function == "norm" else x.shape
+        check_request(r, x, shape, shape, function, suffix)
         uses += [Use(name, x), *uses_of(r, suffix, name)]
     if is_real:
         check_overlaps(uses)
@@ -199,7 +182,9 @@ def check_backward(b: Backward, is_real: bool = True) -> Backward:
     read_tensor("d_out", b.d_out, is_real)
     b = read_operands(BACKWARD, b, "", is_real)
     expect_rows("d_out", b.d_out)
-    _check_operands(BACKWARD, b, b.d_out, (b.d_out.shape, b.d_out.shape), "norm", "")
+    check_operands(BACKWARD, b, b.d_out, (b.d_out.shape, b.d_out.shape), "norm", "")
+    if b.gate is not None or b.group_size:
+        expect_dtype("saved", b.saved.dtype, [b.d_out.dtype])
     if is_real:
         check_overlaps([Use("d_out", b.d_out), *uses_of(b, "", None, BACKWARD)])
     return b

@@ -32,14 +32,17 @@ def explain(error: Exception, arguments: Sequence[Any], norms: int = 1) -> Excep
     return error
 
 
-def run_norms(*norms: Norm) -> None:
-    """Run one norm, or the two of a dual norm."""
-    arguments = to_ffi(*norms)
+def run_flat(arguments: Sequence[Any], norms: int = 1) -> None:
+    """Run one norm, or the two of a dual norm, given the FFI's arguments."""
     try:
-        backend = BACKENDS[norms[0][0].device]
-        (backend.norm if len(norms) == 1 else backend.dual_norm)(*arguments)
+        backend = BACKENDS[arguments[0].device]
+        (backend.norm if norms == 1 else backend.dual_norm)(*arguments)
     except Exception as error:
-        raise explain(error, arguments, len(norms)) from error.__cause__
+        raise explain(error, arguments, norms) from error.__cause__
+
+
+def run_norms(*norms: Norm) -> None:
+    run_flat(to_ffi(*norms), len(norms))
     mark_written([tensor for _, request in norms for tensor in outputs_of(request)])
 
 
@@ -56,7 +59,7 @@ def run_backward(b: Backward) -> None:
         folded: dict[str, Any] = {name: _folded(getattr(b, name), 1) for name in tensors}
         b = b._replace(rstd=_folded(b.rstd, 0), **folded)
     if b.d_weight is not None:
-        rows, width = prod(b.d_out.shape[:-1]), len(b.d_weight)
+        rows, width = prod(b.d_out.shape[:-1]), b.d_out.shape[-1]
         programs = devices.sm_count(b.d_out.device) * kernels.MAX_PROGRAMS_PER_SM
         most_launches = 2 * rows // MAX_LAUNCH_ROWS + 1  # each needs a row of its own
         shares = max(min(rows, programs, MAX_PARTIAL_ELEMENTS // max(width, 1)), most_launches)

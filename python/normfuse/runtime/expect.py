@@ -66,6 +66,16 @@ def expect_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
         )
 
 
+def expect_two_dimensions(name: str, tensor: Tensor) -> None:
+    if tensor.dim() != 2:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must have two dimensions")
+
+
+def expect_one_element(name: str, tensor: Tensor) -> None:
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} has {tensor.numel()} elements, but must have one")
+
+
 def expect(
     name: str,
     tensor: Tensor | None,
@@ -92,7 +102,7 @@ def expect_number(name: str, value: Any) -> Any:
 
 
 def expect_integer(name: str, value: object, least: int, most: int) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
+    if not isinstance(value, int | torch.SymInt) or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer")
     if not least <= value <= most:
         raise ValueError(f"{name} is {value}, but must be from {least} to {most}")
@@ -102,6 +112,10 @@ def expect_rows(name: str, x: Tensor) -> None:
     """Check the tensor whose rows a call normalises."""
     expect_tensor(name, x)
     expect_dtype(name, x.dtype, FLOATS)
+    expect_width(name, x)
+
+
+def expect_width(name: str, x: Tensor) -> None:
     if x.dim() == 0:
         raise ValueError(f"{name} has no dimensions, but must have at least one")
     if x.shape[-1] > constants.MAX_WIDTH:

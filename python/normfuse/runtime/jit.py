@@ -12,10 +12,18 @@ from torch import Tensor
 from normfuse.kernels.compiler import Specialization, specialize
 from normfuse.runtime import devices, rows
 from normfuse.runtime.log import log_choice, logs_choices
-from normfuse.runtime.request import Backward, Norm, optional_stages, vectorized_tensors
-from normfuse.spec import flags, variants
+from normfuse.runtime.request import (
+    Backward,
+    Norm,
+    every_ranks_half,
+    optional_stages,
+    owners_half,
+    scale_spans_groups,
+    shape_of,
+)
+from normfuse.spec import constants, flags, variants
 from normfuse.spec.jobs import Job, WeightGradientJob
-from normfuse.spec.operands import BACKWARD, FORWARD
+from normfuse.spec.operands import BACKWARD
 
 
 @cache
@@ -59,13 +67,14 @@ def _tiles(count: int, per_tile: int) -> int:
 
 def _variant(kernel: str, pairs: list[Norm]) -> variants.Variant:
     x, first = pairs[0]
+    weights = [weight for _, r in pairs for weight in (r.weight, r.post_weight)]
     return variants.choose(
         kernel,
         dtype_name(x),
         dtype_name(first.residual),
-        max(x.shape[-1] for x, _ in pairs),
-        all(rows.is_aligned(x, *vectorized_tensors(r)) for x, r in pairs),
-        any(r.weight is not None and r.weight.dtype != x.dtype for x, r in pairs),
+        max(r.group_size or x.shape[-1] for x, r in pairs),
+        all(rows.is_aligned(x) and rows.request_is_aligned(r) for x, r in pairs),
+        any(weight is not None and weight.dtype != x.dtype for weight in weights),
         optional_stages(*(r for _, r in pairs)),
     )
 
@@ -77,14 +86,13 @@ def _launch_jobs(variant: variants.Variant, device: torch.device, *jobs: Job) ->
 
 
 def norms(pairs: list[Norm]) -> None:
-    pairs = [(x, request) for x, request in pairs if x.numel()]
-    jobs = [
-        [
-            rows.make_job(r, x.shape[-1], one)
-            for one in rows.launches(x.shape, rows.followers(FORWARD, x, r))
-        ]
-        for x, r in pairs
-    ]
+    x, r = pairs[0]
+    if scale_spans_groups(r, x.shape[-1]):
+        norms([(x, owners_half(r, r.out))])
+        norms([(r.out, every_ranks_half(r)._replace(out=None))])
+        return
+    pairs = [(x, r) for x, r in pairs if all(shape_of(x, r))]
+    jobs = [[rows.make_job(x, r, one) for one in rows.forward_launches(x, r)] for x, r in pairs]
     if [len(each) for each in jobs] == [1, 1]:
         _launch_jobs(_variant("dual", pairs), pairs[0][0].device, *jobs[0], *jobs[1])
         return
@@ -94,16 +102,20 @@ def norms(pairs: list[Norm]) -> None:
 
 
 def _backward_rows(b: Backward) -> int:
-    """Returns how many rows of `partials` the launches filled."""
+    """Returns how many shares of d_weight the launches wrote. A row of `partials` holds one for
+    each group, if the weight has one group's width."""
     shape, device = b.d_out.shape, b.d_out.device
     followers = rows.followers(BACKWARD, b.d_out, b)
     vectorized = [followers.get(row.field) for row in BACKWARD.tensors if row.is_vectorized]
-    aligned = rows.is_aligned(b.d_out, b.partials, *vectorized)
+    group = b.group_size or shape[-1]
+    groups = shape[-1] // group
+    aligned = rows.is_aligned(b.d_out, b.partials, *vectorized) and not group % constants.VECTOR
+    stages = frozenset(["gate"] if b.gate is not None or b.group_size else [])
     names = dtype_name(b.d_out), dtype_name(b.saved)
-    variant = variants.choose("backward", *names, shape[-1], aligned)
+    variant = variants.choose("backward", *names, group, aligned, stages=stages)
     launches = list(rows.launches(shape, followers))
 
-    programs = devices.sm_count(device) * variant.tile.programs_per_sm
+    programs = max(1, devices.sm_count(device) * variant.tile.programs_per_sm // groups)
     if b.partials is not None:
         programs = min(programs, len(b.partials) // len(launches))
     shares = 0
@@ -111,13 +123,15 @@ def _backward_rows(b: Backward) -> int:
         partials = 0 if b.partials is None else b.partials[shares].data_ptr()
         job = rows.make_backward_job(b, one, partials)
         grid = min(programs, _tiles(one.rows, variant.tile.rows))
-        launch(specialize(variant), device, grid, bool(b.pdl), (one.rows, job.width), job)
+        launch(
+            specialize(variant), device, grid * groups, bool(b.pdl), (one.rows * groups, group), job
+        )
         shares += grid
-    return shares
+    return shares if b.d_weight is not None and len(b.d_weight) == shape[-1] else shares * groups
 
 
 def backward(b: Backward) -> None:
-    has_work = any(output is not None for output in (b.d_x, b.d_residual, b.d_weight))
+    has_work = any(output is not None for output in (b.d_x, b.d_residual, b.d_gate, b.d_weight))
     shares = _backward_rows(b) if has_work and b.d_out.numel() else 0
     if b.d_weight is None or b.partials is None or b.d_weight.numel() == 0:
         return

@@ -6,12 +6,15 @@ arguments, in order, and then those of the named tail.
 
 from collections import namedtuple
 from collections.abc import Sequence
+from functools import cache
+from itertools import compress
+from operator import is_not
 from typing import Any
 
-from torch import Tensor, float32
+from torch import Tensor, float32, int64
 
 from normfuse.spec import flags, formats
-from normfuse.spec.operands import BACKWARD, EVERY_RANK_FLAGS, FORWARD, STAGE_FLAGS
+from normfuse.spec.operands import BACKWARD, EVERY_RANK_FLAGS, FORWARD, HAS, STAGE_FLAGS
 from normfuse.spec.stages import OPTIONAL
 from normfuse.spec.table import Scalar, Table
 
@@ -32,6 +35,7 @@ _POSITIONAL_TENSORS = sum(row.positional for row in FORWARD.tensors)
 _NAMED_TENSORS_END = POSITIONAL + len(FORWARD.tensors) - _POSITIONAL_TENSORS
 _FIELDS = tuple((row, Request._fields.index(row.name)) for row in FORWARD.tensors)
 _WRITTEN = tuple(index for row, index in _FIELDS if row.written)
+_SOURCE = {row.name: row.default for row in FORWARD.rows if row.is_source}
 
 
 def tensors_of(r: Request) -> tuple[Tensor | None, ...]:
@@ -60,13 +64,29 @@ def given_flags(table: Table, r: Any) -> int:
         if isinstance(row, Scalar):
             found |= row.given_flag if value != row.default else 0
         elif value is not None:
-            found |= row.given_flag | (row.fp32_flag if value.dtype == float32 else 0)
-    return found
+            found |= row.given_flag | (row.wide_flag if value.dtype in (float32, int64) else 0)
+    # Groups are just rows to a kernel, unless each has its own part of the weight.
+    shares_weight = r.weight is None or r.weight.numel() <= r.group_size
+    return found & ~HAS.group_size if shares_weight else found
 
 
 def job_flags(r: Request) -> int:
     unused = flags.HOST_OPTIONS | (flags.ROUND_SUM if r.residual is None else 0)
-    return int(r.flags & ~unused | given_flags(FORWARD, r))
+    implied = 0 if r.post_weight is None else flags.ROUND_SUM
+    return int(r.flags & ~unused | implied | given_flags(FORWARD, r))
+
+
+def shape_of(x: Tensor, r: Request) -> Sequence[int]:
+    """Of the rows that x stands for: its own, or with experts a row for each token."""
+    return x.shape if r.expert_index is None else (*r.expert_index.shape[:-1], x.shape[-1])
+
+
+def scale_spans_groups(r: Request, width: int) -> bool:
+    """Then no kernel can both normalise and quantise: `out` is written, and quantised after."""
+    if not r.group_size or r.group_size >= width or not computes_scales(r):
+        return False
+    columns = formats.BY_FLAG[r.flags & formats.FORMAT_FLAGS].group
+    return bool(not columns or r.group_size % columns)
 
 
 def optional_stages(*requests: Request) -> frozenset[str]:
@@ -75,13 +95,22 @@ def optional_stages(*requests: Request) -> frozenset[str]:
     return frozenset(s for s in OPTIONAL if any(each & STAGE_FLAGS[s] for each in asked))
 
 
-def tail_of(r: Any, suffix: str = "", table: Table = FORWARD) -> list[Any]:
-    """The name and the value of each operand in the named tail that is given."""
-    tail = []
-    for row in table.named:
-        value = getattr(r, row.name)
-        if (value != row.default) if isinstance(row, Scalar) else (value is not None):
-            tail += [row.name + suffix, value]
+@cache
+def _tail_layout(is_forward: bool, suffix: str) -> tuple[int, tuple[str, ...], tuple[Any, ...]]:
+    kind = Request if is_forward else Backward
+    start = POSITIONAL if is_forward else 1 + len(BACKWARD.positional)
+    return start, tuple(name + suffix for name in kind._fields[start:]), kind()[start:]
+
+
+def tail_of(r: Any, suffix: str = "") -> list[Any]:
+    """The name and the value of each operand in the named tail that is given.
+
+    Every collective pays for this, so it runs no Python for an operand that was left alone.
+    """
+    start, names, defaults = _tail_layout(type(r) is Request, suffix)
+    values, tail = r[start:], []
+    for index in compress(range(len(names)), map(is_not, values, defaults)):
+        tail += [names[index], values[index]]
     return tail
 
 
@@ -110,7 +139,7 @@ def from_ffi(arguments: Sequence[Any], count: int) -> list[Norm]:
 
 
 def backward_to_ffi(b: Backward) -> list[Any]:
-    return [*b[: 1 + len(BACKWARD.positional)], *tail_of(b, "", BACKWARD)]
+    return [*b[: 1 + len(BACKWARD.positional)], *tail_of(b)]
 
 
 def backward_from_ffi(arguments: Sequence[Any]) -> Backward:
@@ -120,12 +149,18 @@ def backward_from_ffi(arguments: Sequence[Any]) -> Backward:
 
 
 def local(r: Request) -> Request:
-    """Without the flags that only collectives take."""
-    return r._replace(flags=r.flags & flags.LOCAL_OPTIONS)
+    """What is left to do to rows that a collective has brought."""
+    return r._replace(**_SOURCE, flags=r.flags & flags.LOCAL_OPTIONS)
+
+
+def source_alone(r: Request, out: Tensor | None = None) -> Request:
+    """What a rank does before it sends its rows."""
+    kept = {name: getattr(r, name) for name in _SOURCE}
+    return Request(out=out, flags=flags.PASS_THROUGH | r.flags & flags.PDL, **kept)
 
 
 def owners_half(r: Request, rows: Tensor) -> Request:
-    """What a row's owner does under a sharded residual: normalise `rows` in place."""
+    """What a row's owner does under a sharded residual: normalise into `rows`."""
     others = {row.name: row.default for row in FORWARD.rows if row.stage and not row.by_owner}
     return r._replace(**others | {"out": rows}, flags=local(r).flags & ~EVERY_RANK_FLAGS)
 
@@ -134,4 +169,4 @@ def every_ranks_half(r: Request) -> Request:
     """The rest: write, or quantise, rows that have been normalised already."""
     owners = {row.name: row.default for row in FORWARD.rows if row.by_owner}
     kept = r.flags & (EVERY_RANK_FLAGS | flags.PDL)
-    return r._replace(**owners, flags=kept | flags.PASS_THROUGH)
+    return r._replace(**owners, **_SOURCE, flags=kept | flags.PASS_THROUGH)

@@ -9,9 +9,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from normfuse.runtime.checks import given
 from normfuse.runtime.devices import DTYPE_NAMES
-from normfuse.runtime.request import Backward, Request, computes_scales, given_flags, job_flags
+from normfuse.runtime.operands import given
+from normfuse.runtime.request import (
+    Backward,
+    Request,
+    computes_scales,
+    given_flags,
+    job_flags,
+    shape_of,
+    vectorized_tensors,
+)
 from normfuse.spec import constants, flags, formats, jobs
 from normfuse.spec.constants import MAX_LAUNCH_ROWS
 from normfuse.spec.jobs import View
@@ -19,6 +27,7 @@ from normfuse.spec.operands import BACKWARD, FORWARD
 from normfuse.spec.table import Table
 
 ABSENT = View(0, 0, 0, 0)
+_UNSET = {"view": ABSENT, "fp32": 0.0}
 
 
 def is_aligned(*tensors: Tensor | None) -> bool:
@@ -33,6 +42,12 @@ def is_aligned(*tensors: Tensor | None) -> bool:
         if tensor.data_ptr() % min(16, constants.VECTOR * tensor.element_size()):
             return False
     return True
+
+
+def request_is_aligned(r: Request) -> bool:
+    """Groups, and the two halves of what rotates, must start at whole vectors too."""
+    pairs = 0 if r.cos_sin is None else r.cos_sin.shape[1] // 2
+    return not (r.group_size | pairs) % constants.VECTOR and is_aligned(*vectorized_tensors(r))
 
 
 class Launch(NamedTuple):
@@ -74,20 +89,59 @@ def launches(shape: Sequence[int], followers: dict[str, Tensor]) -> Iterator[Lau
 
 
 def followers(table: Table, source: Tensor, r: Any) -> dict[str, Tensor]:
-    """By field, each tensor that a job views, given the source's leading dimensions."""
-    leading, views = source.shape[:-1], {table.source: source}
+    """By field, each tensor that a job views, given the rows' leading dimensions. Those whose rows
+    a kernel looks up are left to make_job."""
+    looks_up = table is FORWARD and r.expert_index is not None
+    leading = (shape_of(source, r) if looks_up else source.shape)[:-1]
+    views = {} if looks_up else {table.source: source}
     layout = jobs.JOB if table is FORWARD else jobs.BACKWARD_JOB
     for row, tensor in given(table, r):
-        if layout.get(row.field) != "view":
+        if layout.get(row.field) != "view" or row.shape == "table":
             continue
         if row.shape == "per_row":
             tensor = tensor.unsqueeze(-1)
         elif row.shape == "scales" and computes_scales(r):
             tensor = tensor.view(*leading, tensor.shape[1])
-        elif row.shape in ("columns", "scales"):
-            tensor = tensor.view(-1).expand(*leading, tensor.numel())
+        elif row.shape in ("columns", "scales", "one", "pairs"):
+            tensor = tensor.flatten().expand(*leading, -1)
+        elif row.shape == "positions":
+            tensor = tensor.unsqueeze(-1) if r.axes is None else tensor.movedim(0, -1)
+            tensor = tensor.unsqueeze(-2).expand(*leading, -1)
         views[row.field] = tensor
     return views
+
+
+def forward_launches(x: Tensor, r: Request) -> Iterator[Launch]:
+    """Each group is a row to the kernel. One group's weight, or a static scale, serves them all."""
+    shape, views = shape_of(x, r), followers(FORWARD, x, r)
+    group = r.group_size or shape[-1]
+    groups = shape[-1] // group
+    for field, tensor in views.items() if groups > 1 else []:
+        if tensor.shape[-1] > group or (field == "scales" and computes_scales(r)):
+            views[field] = tensor.unflatten(-1, (groups, -1))
+        else:
+            views[field] = tensor.unsqueeze(-2).expand(*shape[:-1], groups, -1)
+    return launches((*shape[:-1], groups, group) if groups > 1 else shape, views)
+
+
+def matrix_view(tensor: Tensor | None) -> View:
+    if tensor is None or tensor.numel() == 0:
+        return ABSENT
+    row, column = tensor.stride()
+    return View(tensor.data_ptr(), 0, row if len(tensor) > 1 else 0, column)
+
+
+def _looked_up(x: Tensor, r: Request) -> dict[str, Any]:
+    """An index has 32 bits, so it can reach no further."""
+    fields: dict[str, Any] = {}
+    if r.cos_sin is not None:
+        rows, columns = r.cos_sin.shape
+        fields |= {"cos_sin": matrix_view(r.cos_sin), "table_rows": min(rows, 2**31 - 1)}
+        fields |= {"pairs": columns // 2}
+    if r.expert_index is not None:
+        fields |= {"x": matrix_view(x), "expert_rows": min(len(x), 2**31 - 1)}
+        fields |= {"top_k": r.expert_index.shape[-1]}
+    return fields
 
 
 def _fields(table: Table, r: Any, width: int, options: int, launch: Launch) -> dict[str, Any]:
@@ -97,7 +151,6 @@ def _fields(table: Table, r: Any, width: int, options: int, launch: Launch) -> d
         "width": width,
         "flags": options & 0xFFFFFFFF,
         "high_flags": options >> 32,
-        "padding": 0,
         "inverse_width": 1 / width,
         **{row.name: float(getattr(r, row.name)) for row in table.scalars},
         # The kernels read no weight as zeros.
@@ -106,15 +159,23 @@ def _fields(table: Table, r: Any, width: int, options: int, launch: Launch) -> d
     }
 
 
-def make_job(r: Request, width: int, launch: Launch) -> jobs.Job:
+def _filled(layout: jobs.Layout, fields: dict[str, Any]) -> list[Any]:
+    return [fields.get(name, _UNSET.get(kind, 0)) for name, kind in layout.items()]
+
+
+def make_job(x: Tensor, r: Request, launch: Launch) -> jobs.Job:
+    width = r.group_size or max(x.shape[-1], 1)
     element = formats.DTYPE["e5m2" if r.values is None else DTYPE_NAMES[r.values.dtype]]
     options = job_flags(r) | (0 if r.values is None else element.flag)
     fields = _fields(FORWARD, r, width, options, launch) | {"largest": element.largest}
+    fields |= _looked_up(x, r)
+    if r.post_weight is not None:
+        fields["post_offset"] = float(r.weight_offset)
     if r.flags & flags.PASS_THROUGH:
         fields["multiplier"] = 1.0
     if r.values is None or r.scales is not None:
         fields["static_scale"] = 1.0
-    return jobs.Job._make(fields.get(name, ABSENT) for name in jobs.JOB)
+    return jobs.Job._make(_filled(jobs.JOB, fields))
 
 
 def make_backward_job(b: Backward, launch: Launch, partials: int) -> jobs.BackwardJob:
@@ -122,8 +183,10 @@ def make_backward_job(b: Backward, launch: Launch, partials: int) -> jobs.Backwa
         constants.WANT_X: b.d_x,
         constants.WANT_RESIDUAL: b.d_residual,
         constants.WANT_WEIGHT: b.d_weight,
+        constants.WANT_GATE: b.d_gate,
     }
     wanted = sum(bit for bit, output in outputs.items() if output is not None)
-    fields = _fields(BACKWARD, b, b.d_out.shape[-1], given_flags(BACKWARD, b), launch)
-    fields |= {"partials": partials, "wanted": wanted}
-    return jobs.BackwardJob._make(fields.get(name, ABSENT) for name in jobs.BACKWARD_JOB)
+    group = b.group_size or b.d_out.shape[-1]
+    fields = _fields(BACKWARD, b, group, given_flags(BACKWARD, b), launch)
+    fields |= {"partials": partials, "wanted": wanted, "groups": b.d_out.shape[-1] // group}
+    return jobs.BackwardJob._make(_filled(jobs.BACKWARD_JOB, fields))

@@ -138,6 +138,10 @@ class Table:
         return tuple(row for row in self.rows if not row.positional)
 
     @cached_property
+    def in_reading_order(self) -> tuple[Tensor | Scalar, ...]:
+        return tuple(sorted(self.rows, key=lambda r: (not r.positional, isinstance(r, Scalar))))
+
+    @cached_property
     def has(self) -> SimpleNamespace:
         """The flags that say which operands are given: `has.weight`."""
         return SimpleNamespace(**{row.field: row.given_flag for row in self.rows if row.bit})

@@ -115,17 +115,17 @@ def _dual_gradients(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, 
     return *results, *[None] * 6
 
 
-def _refuse_second_derivative(*_: Any) -> None:
+def refuse_second_derivative(*_: Any) -> None:
     raise RuntimeError("normfuse has no second derivatives")
 
 
-def _register(operator: Any, backward: Any, save: Any = None) -> None:
+def register(operator: Any, backward: Any, save: Any = None) -> None:
     torch.library.register_autograd(operator, backward, setup_context=save, lib=library.LIBRARY)
 
 
-_register(library.norm, _norm_gradients, _save_norm)
-_register(library.dual_norm, _dual_gradients, _save_dual)
-_register(library.norm_backward, _refuse_second_derivative)
+register(library.norm, _norm_gradients, _save_norm)
+register(library.dual_norm, _dual_gradients, _save_dual)
+register(library.norm_backward, refuse_second_derivative)
 
 
 def differentiable(norms: list[Norm], memory_efficient: bool) -> list[tuple[Any, Any]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from normfuse._torch import has_tangent, needs_operator
 from normfuse.runtime import checks, eager
 from normfuse.runtime.expect import expect_tensor
+from normfuse.runtime.operands import read_operands, read_tensor
 from normfuse.runtime.request import Backward, Norm, Request, suffixes, tensors_of
 from normfuse.spec import constants
 from normfuse.spec.operands import FORWARD
@@ -32,7 +33,7 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 def typed(norms: Sequence[Norm]) -> list[Norm]:
     """Name an argument of the wrong type, before the dispatcher refuses it less clearly."""
     return [
-        (expect_tensor(f"x{suffix}", x), checks.read_operands(FORWARD, request, suffix))
+        (expect_tensor(f"x{suffix}", x), read_operands(FORWARD, request, suffix))
         for (x, request), suffix in zip(norms, suffixes(len(norms)), strict=True)
     ]
 
@@ -57,7 +58,7 @@ def _on_plain_memory(schema: str, real: Any) -> Any:
             for (other, _), value in zip(parameters, arguments, strict=False)
         ):
             name = name.removesuffix("1")  # a collective with one request
-        checks.read_tensor(name, tensor, is_real=True)
+        read_tensor(name, tensor, is_real=True)
         if is_written and tensor.is_neg():
             raise ValueError(
                 f"{name} is a lazily negated view, such as z.conj().imag, but an output cannot be"
@@ -83,16 +84,20 @@ def define(schema: str, real: Any, fake: Any) -> Any:
     return getattr(torch.ops.normfuse, name).default
 
 
-def _check_fakes(*norms: Norm) -> None:
+def check_fakes(*norms: Norm) -> None:
     checks.check_norms(norms, is_real=False)
 
 
+def check_fake_backward(b: Backward) -> None:
+    checks.check_backward(b, is_real=False)
+
+
 def _into(run: Any, count: int) -> Any:
-    step = 1 + schemas.REQUEST_ARGUMENTS
+    step, tail = 1 + schemas.REQUEST_ARGUMENTS, schemas.NORM if count == 1 else schemas.DUAL
 
     def kernel(*flat: Any) -> None:
         fixed = [flat[start + 1 : start + step] for start in range(0, count * step, step)]
-        requests = schemas.requests_from(fixed, flat[count * step :])
+        requests = schemas.requests_from(fixed, tail, flat[count * step :])
         run(*((flat[index * step], request) for index, request in enumerate(requests)))
 
     return kernel
@@ -107,7 +112,7 @@ def _with_new_outputs(x: Tensor, request: Request, save_rstd: bool) -> Norm:
     )
 
 
-def _or_empty(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+def or_empty(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
     return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
 
 
@@ -128,7 +133,7 @@ def _norm(run: Any) -> Any:
         )  # fmt: skip
         x, r = _with_new_outputs(x, request, save_rstd)
         run((x, r))
-        return _or_empty(x, r.out, r.residual_out, r.rstd)
+        return or_empty(x, r.out, r.residual_out, r.rstd)
 
     return kernel
 
@@ -150,7 +155,7 @@ def _dual_norm(run: Any) -> Any:
         _, r1 = _with_new_outputs(x1, shared._replace(weight=weight1, eps=eps1), save_rstd1)
         _, r2 = _with_new_outputs(x2, shared._replace(weight=weight2, eps=eps2), save_rstd2)
         run((x1, r1), (x2, r2))
-        return _or_empty(x1, r1.out, r2.out, r1.rstd, r2.rstd)
+        return or_empty(x1, r1.out, r2.out, r1.rstd, r2.rstd)
 
     return kernel
 
@@ -180,7 +185,7 @@ def _norm_backward(run: Any) -> Any:
         ]
         inputs = d_out, d_residual_out, saved, weight, rstd
         run(Backward(*inputs, *outputs, None, eps, multiplier, weight_offset, saved_scale, pdl))
-        return _or_empty(d_out, *outputs)
+        return or_empty(d_out, *outputs)
 
     return kernel
 
@@ -189,32 +194,32 @@ norm = define(
     "norm(Tensor x, Tensor? residual, Tensor? weight, float eps, float multiplier, "
     "float weight_offset, int flags, bool save_rstd) -> (Tensor, Tensor, Tensor)",
     _norm(eager.run_norms),
-    _norm(_check_fakes),
+    _norm(check_fakes),
 )
 dual_norm = define(
     "dual_norm(Tensor x1, Tensor? weight1, Tensor x2, Tensor? weight2, float eps1, float eps2, "
     "float weight_offset, int flags, bool save_rstd1, bool save_rstd2) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _dual_norm(eager.run_norms),
-    _dual_norm(_check_fakes),
+    _dual_norm(check_fakes),
 )
 norm_backward = define(
     "norm_backward(Tensor d_out, Tensor? d_residual_out, Tensor saved, Tensor? weight, "
     "Tensor? rstd, float eps, float multiplier, float weight_offset, float saved_scale, bool pdl, "
     "int wanted) -> (Tensor, Tensor, Tensor)",
     _norm_backward(eager.run_backward),
-    _norm_backward(lambda b: checks.check_backward(b, is_real=False)),
+    _norm_backward(check_fake_backward),
 )
 norm_into = define(
-    f"norm_into(Tensor x, {schemas.request('')}{schemas.tail('')}) -> ()",
+    f"norm_into(Tensor x, {schemas.request('')}{schemas.declared(schemas.NORM, '')}) -> ()",
     _into(eager.run_norms, 1),
-    _into(_check_fakes, 1),
+    _into(check_fakes, 1),
 )
 dual_norm_into = define(
     f"dual_norm_into(Tensor x1, {schemas.request('1')}, Tensor x2, {schemas.request('2')}"
-    f"{schemas.tail('1', '2')}) -> ()",
+    f"{schemas.declared(schemas.DUAL, '1', '2')}) -> ()",
     _into(eager.run_norms, 2),
-    _into(_check_fakes, 2),
+    _into(check_fakes, 2),
 )
 
 
@@ -226,6 +231,8 @@ def run_into(what: str, *norms: Norm) -> None:
         return
     checked = typed(norms)
     refuse_gradients(what, *tensors)
-    operator = norm_into if len(norms) == 1 else dual_norm_into
+    operator, tail = (
+        (norm_into, schemas.NORM) if len(norms) == 1 else (dual_norm_into, schemas.DUAL)
+    )
     fixed = [field for x, request in checked for field in (x, *schemas.arguments(request))]
-    operator(*fixed, *schemas.tail_arguments(*(request for _, request in checked)))
+    operator(*fixed, *schemas.tail_arguments(tail, *(request for _, request in checked)))

@@ -1,15 +1,19 @@
 """A request as an operator's arguments.
 
 Exported programs hold these schemas, so an operand of the named tail goes at the very end of its
-operator's, with a default.
+operator's, with a default. An operator may have only 64 arguments, so each lists just the operands
+that it takes.
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from normfuse.runtime.request import POSITIONAL, Request, computes_scales
 from normfuse.spec.operands import FORWARD
-from normfuse.spec.table import Scalar, Tensor
+from normfuse.spec.table import Function, Scalar, Tensor
+
+Tail = tuple[tuple[str, int], ...]  # each argument's operand, and which request it belongs to
 
 REQUEST_ARGUMENTS = POSITIONAL + 1
 _MUTATED = [row.name for row in FORWARD.tensors if row.written or row.shape == "scales"]
@@ -17,7 +21,9 @@ _MUTATED = [row.name for row in FORWARD.tensors if row.written or row.shape == "
 
 def _argument(row: Tensor | Scalar, suffix: str) -> str:
     if isinstance(row, Scalar):
-        return f"float {row.name}{suffix}" + ("" if row.positional else f"={row.default}")
+        return f"{type(row.default).__name__} {row.name}{suffix}" + (
+            "" if row.positional else f"={row.default}"
+        )
     letter = chr(ord("a") + _MUTATED.index(row.name)) if row.name in _MUTATED else None
     alias = f"({letter}{suffix}!)" if letter else ""
     return f"Tensor{alias}? {row.name}{suffix}" + ("" if row.positional else "=None")
@@ -29,8 +35,25 @@ def request(suffix: str) -> str:
     return ", ".join([*fields, f"int flags{suffix}", f"Tensor? scale{suffix}"])
 
 
-def tail(*suffixes: str) -> str:
-    return "".join(f", {_argument(row, suffix)}" for row in FORWARD.named for suffix in suffixes)
+def _takes(row: Tensor | Scalar, functions: Sequence[Function]) -> bool:
+    rows = [row, *(other for other in FORWARD.rows if other.name == row.needs)]
+    return not any(function in each.refused_by for each in rows for function in functions)
+
+
+def _tail(*requests: Sequence[Function]) -> Tail:
+    """Each request is given as the functions whose refusals hold for it."""
+    pairs = product(FORWARD.named, enumerate(requests))
+    return tuple((row.name, index) for row, (index, its) in pairs if _takes(row, its))
+
+
+NORM = _tail(["norm"])
+DUAL = _tail(["dual"], ["dual"])
+COLLECTIVE = _tail(["collective"], ["collective", "dual"])
+
+
+def declared(tail: Tail, *suffixes: str) -> str:
+    rows = {row.name: row for row in FORWARD.named}
+    return "".join(f", {_argument(rows[name], suffixes[index])}" for name, index in tail)
 
 
 def parameters(schema: str) -> list[tuple[str, bool]]:
@@ -45,14 +68,19 @@ def arguments(r: Request) -> tuple[Any, ...]:
     return (*r._replace(scales=None)[:POSITIONAL], r.scales)
 
 
-def tail_arguments(*requests: Request) -> list[Any]:
-    return [getattr(r, row.name) for row in FORWARD.named for r in requests]
+def tail_arguments(tail: Tail, *requests: Request) -> list[Any]:
+    return [getattr(requests[index], name) for name, index in tail]
 
 
-def requests_from(fixed: Sequence[Sequence[Any]], given_tail: Sequence[Any]) -> list[Request]:
+def requests_from(
+    fixed: Sequence[Sequence[Any]], tail: Tail, given: Sequence[Any]
+) -> list[Request]:
     """The dispatcher leaves off the last arguments, where they have their defaults."""
-    names, requests = [row.name for row in FORWARD.named], []
-    for index, (*fields, scale) in enumerate(fixed):
-        r = Request(*fields, **dict(zip(names, given_tail[index :: len(fixed)], strict=False)))
+    named: list[dict[str, Any]] = [{} for _ in fixed]
+    for (name, index), value in zip(tail, given, strict=False):
+        named[index][name] = value
+    requests = []
+    for (*fields, scale), its in zip(fixed, named, strict=True):
+        r = Request(*fields, **its)
         requests.append(r if scale is None else r._replace(scales=scale))
     return requests
