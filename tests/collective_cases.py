@@ -9,10 +9,10 @@ import random
 import torch
 
 import normfuse
-from oracle import assert_norm, assert_quantized, assert_same_bits, rank_sum
+from oracle import assert_norm, assert_quantized, assert_same_bits, expert_sum, rank_sum
 
 PLAIN = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all"]
-FUSED = ["norm", "sharded norm", "fp8 norm", "scattered norm", "dual norm"]
+FUSED = ["norm", "sharded norm", "fp8 norm", "scattered norm", "dual norm", "sandwich", "experts"]
 KINDS = PLAIN + FUSED
 
 
@@ -29,6 +29,10 @@ class Case:
         self._inputs = torch.empty(n + 3, max(rows, 1), width, dtype=dtype, device=device)
         self.x, (self.residual, self.add_in) = self._inputs[:n, :rows], self._inputs[n:-1, :rows]
         self.weight = self._inputs[-1, 0]
+        self.post_weight = self._inputs[0, 0]
+        index = torch.randint(-1, rows, (n, rows, 3), generator=self._generator)
+        self.index = index.int().to(device)
+        self.gates = torch.rand(n, rows, 3, generator=self._generator).to(device)
         self.refill()
         self.outs = [
             [torch.zeros(t.shape, dtype=t.dtype, device=device) for t in results]
@@ -52,9 +56,12 @@ class Case:
         quarter = len(self.weight) // 4
         return self.weight[: 2 * quarter], self.weight[2 * quarter : 3 * quarter]
 
-    def _add_norm(self, total):
-        y, residual_out = normfuse.add_rms_norm(total, self.residual, self.weight)
-        assert_norm(y, total, self.residual, self.weight, residual_out=residual_out)
+    def _experts(self, rank):
+        return normfuse.Experts(self.x[rank], self.index[rank], self.gates[rank], self.add_in)
+
+    def _add_norm(self, total, **options):
+        y, residual_out = normfuse.add_rms_norm(total, self.residual, self.weight, **options)
+        assert_norm(y, total, self.residual, self.weight, residual_out=residual_out, **options)
         return y, residual_out
 
     def _right_results(self):
@@ -71,6 +78,14 @@ class Case:
                 return [[chunks[:, rank].flatten(0, 1).clone()] for rank in ranks]
             case "norm":
                 return [self._add_norm(total)] * self.n
+            case "sandwich":
+                first = normfuse.rms_norm(total, self.post_weight)
+                assert_norm(first, total, None, self.post_weight)
+                return [self._add_norm(first, round_sum=True)] * self.n
+            case "experts":
+                return [
+                    self._add_norm(rank_sum([expert_sum(*self._experts(r)) for r in ranks]))
+                ] * self.n
             case "sharded norm":
                 y, residual_out = self._add_norm(total)
                 return [[y, self._own(residual_out, rank)] for rank in ranks]
@@ -105,6 +120,11 @@ class Case:
                 comm.all_to_all(x, **out)
             case "norm":
                 comm.all_reduce_rms_norm(x, self.residual, self.weight, **both)
+            case "sandwich":
+                both["post_weight"] = self.post_weight
+                comm.all_reduce_rms_norm(x, self.residual, self.weight, **both)
+            case "experts":
+                comm.all_reduce_rms_norm(self._experts(rank), self.residual, self.weight, **both)
             case "sharded norm":
                 own = self._own(self.residual, rank)
                 comm.all_reduce_rms_norm(

@@ -110,6 +110,15 @@ def assert_quantized(result, y, quant):
         assert_same_bits(result.unquantized, y)
 
 
+def expert_sum(rows, index, gates, shared=None, factor=1.0):
+    """In fp32, in order, with each product rounded. Every index is -1 or a row."""
+    total = torch.zeros(len(index), rows.shape[1], device=rows.device)
+    for chosen, gate in zip(index.t(), gates.t(), strict=True):
+        term = rows[chosen].float() * gate[:, None]
+        total = torch.where(chosen[:, None] >= 0, total + term, total)
+    return (total * factor if shared is None else total * factor + shared).to(rows.dtype)
+
+
 def rank_sum(terms):
     """The sum over ranks: in fp32, in rank order, rounded once."""
     total = terms[0].float()

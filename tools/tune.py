@@ -25,10 +25,11 @@ from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
 from normfuse.spec.kernels import NATIVE_KERNELS
 from normfuse.spec.targets import TARGETS
 
-WIDTHS = 128, 512, 1024, 2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192, 16384
+WIDTHS = 128, 256, 512, 1024, 2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192, 16384
 ROWS_PER_SM = "1/64", "1/16", "1/8", "1/4", "1/2", "1", "2", "4", "16"
 MARGIN = 1.03  # below this, a win may be noise
 
+Random = Callable[..., torch.Tensor]
 Timer = Callable[[Sequence[Step], bool], float]
 
 
@@ -51,18 +52,47 @@ def choices(recipe: str) -> Iterator[Choice]:
             yield from (Choice(kernel.name, *pair) for pair in product(clusters, kernel.releases))
 
 
-def example(recipe: str, rows: int, width: int, random: Callable[..., torch.Tensor]) -> list[Norm]:
+def _rope(rows: int, width: int, random: Random, **options: Any) -> list[Norm]:
+    """Four heads of q to one of k, as views of one projection."""
+    tokens = -(-rows // 5)
+    q, k, _ = random(tokens, 6, width).split([4, 1, 1], 1)
+    angles = random(tokens, width // 2).float()
+    shared = Request(
+        flags=flags.PDL, cos_sin=torch.cat([angles.cos(), angles.sin()], 1),
+        positions=torch.arange(tokens, device=q.device), **options,
+    )  # fmt: skip
+    return [(x, shared._replace(weight=random(width), out=x)) for x in (q, k)]
+
+
+def _experts(rows: int, width: int, random: Random) -> tuple[torch.Tensor, dict[str, Any]]:
+    x, shared = random(8 * rows, width), random(rows, width)
+    index = random(8 * rows).argsort().int().view(rows, 8)
+    gates = random(rows, 8).float()
+    return x, {"expert_index": index, "expert_gates": gates, "expert_shared": shared, "out": shared}
+
+
+def example(recipe: str, rows: int, width: int, random: Random) -> list[Norm]:
     """A call in place that takes this recipe's rules."""
-    norms = []
-    for _ in range(2 if recipe == "dual" else 1):
-        x = random(rows, width)
-        residual = None if recipe in ("norm", "dual") else random(rows, width)
-        options = flags.PDL | (flags.ROUND_SUM if recipe == "options" else 0)
-        request = Request(residual, random(width), x, residual, flags=options)
-        if recipe == "add_fp8":
-            request, _ = with_out(request, x, x.shape, Fp8(), None, residual)
-        norms.append((x, request))
-    return norms
+    if recipe in ("rope", "rope_options"):
+        return _rope(rows, width, random, interleaved=recipe != "rope")
+    if recipe == "dual":
+        return example("norm", rows, width, random) + example("norm", rows, width, random)
+    x, operands = (
+        _experts(rows, width, random) if recipe == "experts" else (random(rows, width), {})
+    )
+    residual = None if recipe in ("norm", "gate", "gate_options") else random(rows, width)
+    options = flags.PDL | (flags.ROUND_SUM if recipe == "options" else 0)
+    if recipe in ("gate", "gate_options"):
+        operands = {"gate": random(rows, width), "gate_first": recipe != "gate"}
+    if recipe in ("sandwich", "sandwich_options", "post_norm"):
+        scale = 0.75 if recipe == "sandwich_options" else 1.0
+        operands = {"post_weight": random(width), "residual_multiplier": scale}
+    if recipe == "post_norm":
+        operands |= {"weight": None, "out": None}
+    request = Request(residual, random(width), x, residual, flags=options)._replace(**operands)
+    if recipe == "add_fp8":
+        request, _ = with_out(request, x, x.shape, Fp8(), None, residual)
+    return [(x, request)]
 
 
 def run(norms: list[Norm], choice: Choice | None) -> None:

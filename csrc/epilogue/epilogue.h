@@ -224,7 +224,7 @@ class Epilogue {
 
   // A looping kernel has no registers to spare for these.
   NORMFUSE_DEVICE void prepare_factors() {
-    if constexpr (R::kLoops) return;
+    if (R::kLoops) return;
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       factors_[v] = weight_factor(v);

@@ -40,13 +40,13 @@ class RowSpace {
   // rows, heads and the views. A row has `groups` norms, each of which is a row to the kernel.
   RowSpace(const Tensor& source, View Parameters::* view, Sizes shape,
            const Operands<Table>& operands, const Parameters& job, int64_t groups = 1)
-      : job_(job) {
+      : job_(job), groups_(groups) {
     const Flags flags = job.get_flags();
     followers_[tensors_++] = {&source, view, flags & kHasExpertIndex ? kLookedUp : kSameShape};
     operands.for_each([&](const auto& row, const Tensor& tensor) {
       if (row.view) followers_[tensors_++] = {&tensor, row.view, kind_of(row.shape, flags)};
     });
-    if (groups > 1) add_group_axis(groups);
+    if (groups > 1) add_group_axis();
     find_axes(shape);
   }
 
@@ -77,13 +77,16 @@ class RowSpace {
 
   // A tensor that spans the row has a share for each group. One group's weight, or a static scale,
   // serves them all.
-  void add_group_axis(int64_t groups) {
+  bool spans_groups(int i) const {
+    return followers_[i].kind != kNotAtAll || followers_[i].tensor->elements > job_.width;
+  }
+
+  void add_group_axis() {
     Axis& axis = axes_[count_++];
-    axis.size = groups;
+    axis.size = groups_;
     for (int i = 0; i < tensors_; ++i) {
       const Tensor& tensor = *followers_[i].tensor;
-      const bool spans = followers_[i].kind != kNotAtAll || tensor.elements > job_.width;
-      axis.stride[i] = spans ? tensor.width() / groups * tensor.column_stride() : 0;
+      axis.stride[i] = spans_groups(i) ? tensor.width() / groups_ * tensor.column_stride() : 0;
     }
   }
 
@@ -140,8 +143,8 @@ class RowSpace {
     const Tensor& tensor = *followers_[i].tensor;
     const Kind kind = followers_[i].kind;
     const int across = kind == kPerAxisAndToken ? 0 : tensor.dims() - 1;
-    const bool has_columns =
-        kind != kOnePerRow && kind != kPerToken && across >= 0 && tensor.size(across) > 1;
+    const bool has_columns = kind != kOnePerRow && kind != kPerToken && across >= 0 &&
+                             tensor.size(across) > (spans_groups(i) ? groups_ : 1);
     const bool has_own_rows = kind == kLookedUp && tensor.size(0) > 1;
     return {tensor.data + offset * tensor.bytes(), axes_[1].stride[i],
             has_own_rows ? tensor.stride(0) : axes_[0].stride[i],
@@ -149,6 +152,7 @@ class RowSpace {
   }
 
   Parameters job_;
+  int64_t groups_;
   Follower followers_[kMostTensors];
   Axis axes_[kMaxDims];  // innermost first
   int tensors_ = 0, count_ = 0;

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from normfuse import Communicator, Fp8
+from normfuse import Communicator, Experts, Fp8
 from normfuse.comm import communicator, connect, native
 from normfuse.comm.call import balanced_split
 from normfuse.comm.distributed import TorchTransport
@@ -11,6 +11,11 @@ from normfuse.comm.rendezvous import Rendezvous
 from normfuse.spec import constants
 from normfuse.testing import local_ranks
 from ranks import calls_made
+
+
+def experts(t, *choices, **changes):
+    return Experts(t(20, 8), t(*choices).int(), t(*choices))._replace(**changes)
+
 
 # Each is a call on rank 0 of 2, with max_tokens=8 and hidden=128, where t(*shape) is a new tensor.
 BAD_CALLS = {
@@ -82,6 +87,32 @@ BAD_CALLS = {
         "128",
         lambda c, t: c.all_reduce_rms_norm(t(2, 8), t(2, 8), t(8), quant=Fp8()),
     ),
+    "post_weight's shape": (
+        ValueError,
+        r"post_weight has shape \[7\]",
+        lambda c, t: c.all_reduce_rms_norm(t(2, 8), t(2, 8), t(8), post_weight=t(7)),
+    ),
+    "a scale with no sandwich": (
+        TypeError,
+        "post_weight must be a tensor, not None",
+        lambda c, t: c.all_reduce_rms_norm(t(2, 8), t(2, 8), t(8), residual_scale=0.5),
+    ),
+    "too many tokens": (ValueError, "has 9 rows", lambda c, t: c.all_reduce(experts(t, 9, 2))),
+    "choices of three dimensions": (
+        ValueError,
+        r"expert_index has shape \[2, 2, 2\], but must have two dimensions",
+        lambda c, t: c.all_reduce(experts(t, 2, 2, 2)),
+    ),
+    "gates of another shape": (
+        ValueError,
+        r"expert_gates has shape \[2, 3\], but must have shape \[2, 2\]",
+        lambda c, t: c.reduce_scatter(experts(t, 2, 2, gates=t(2, 3))),
+    ),
+    "out in the experts' rows": (
+        ValueError,
+        "out overlaps x",
+        lambda c, t: c.all_reduce(experts(t, 2, 2, rows=(x := t(2, 8))), out=x),
+    ),
     "weights wider than a row": (
         ValueError,
         "the weights cover 9 columns, but x has width 8",
@@ -110,10 +141,11 @@ def on_torch_transport(comm, group):
     return twin
 
 
-def unchecked_split(op, x, counts, settings):
+def unchecked_split(op, x, request, counts, settings):
     if counts is not None:
         return counts
-    return [len(x)] * 2 if op == constants.ALL_GATHER else balanced_split(len(x), 2)
+    rows = len(x if request.expert_index is None else request.expert_index)
+    return [rows] * 2 if op == constants.ALL_GATHER else balanced_split(rows, 2)
 
 
 @pytest.mark.parametrize("case", BAD_CALLS)

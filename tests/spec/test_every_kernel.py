@@ -6,17 +6,30 @@ import pytest
 import torch
 import tune
 
-from normfuse import Fp8, Quantized, add_rms_norm, dual_rms_norm, rms_norm, rms_norm_backward
+from normfuse import (
+    Fp8,
+    Quantized,
+    add_rms_norm,
+    dual_rms_norm,
+    gated_rms_norm,
+    rms_norm,
+    rms_norm_backward,
+)
+from normfuse.ops.outputs import with_out
+from normfuse.runtime import reference
 from normfuse.runtime.devices import DTYPES
-from normfuse.runtime.request import outputs_of
+from normfuse.runtime.request import Request, optional_stages, outputs_of
 from normfuse.spec import flags, rules
 from normfuse.spec.kernels import NATIVE_KERNELS
+from normfuse.spec.stages import FUSIONS
 from normfuse.spec.variants import VARIANTS
 from oracle import assert_norm, assert_quantized, assert_same_bits, norm, randn
 
 ROWS = 3
 QUANT = Fp8("row", keep_unquantized=True)
 LOCAL = [kernel for kernel in NATIVE_KERNELS if kernel.module == "few_rows"]
+FUSED = [variant for variant in VARIANTS if set(variant.stages) & set(FUSIONS)]
+PLAIN = [variant for variant in VARIANTS if variant not in FUSED]
 
 
 @pytest.fixture
@@ -46,7 +59,7 @@ def checked(result, *inputs, **options):
 
 
 @pytest.mark.parametrize(
-    "variant", [v for v in VARIANTS if v.kernel in ("forward", "dual")], ids=lambda v: v.name
+    "variant", [v for v in PLAIN if v.kernel in ("forward", "dual")], ids=lambda v: v.name
 )
 def test_a_forward_variant_is_chosen_and_right(launched, variant):
     device, expect = launched
@@ -70,7 +83,7 @@ def test_a_forward_variant_is_chosen_and_right(launched, variant):
 
 
 @pytest.mark.parametrize(
-    "variant", [v for v in VARIANTS if v.kernel not in ("forward", "dual")], ids=lambda v: v.name
+    "variant", [v for v in PLAIN if v.kernel not in ("forward", "dual")], ids=lambda v: v.name
 )
 def test_a_backward_variant_is_chosen_and_right(launched, variant):
     device, expect = launched
@@ -91,6 +104,78 @@ def test_a_backward_variant_is_chosen_and_right(launched, variant):
     expect(variant.name)
 
 
+def assert_near_pytorchs(norms, originals):
+    """The PyTorch path shares no code with the kernels, and tests/fusions holds it to fp64. A
+    rounding that falls the other way, before a sum that cancels, is an ulp of a larger term."""
+    for (_, ours), (x, theirs) in zip(norms, originals, strict=True):
+        reference.norm(x, theirs)
+        ulp = max(torch.finfo(x.dtype).eps, 1e-6)
+        for name in ("out", "residual_out"):
+            if (expected := getattr(theirs, name)) is not None:
+                error = (getattr(ours, name).float() - expected).abs()
+                assert error.max() <= 2 * ulp * expected.abs().max()
+                assert error.mean() <= (1 if x.dtype == torch.float32 else 0.05) * ulp
+
+
+def call_for(variant, device):
+    """One with all the variant's stages."""
+    torch.manual_seed(0)
+    width, stages, dtype = width_for(variant.tile), variant.stages, DTYPES[variant.dtype]
+    random = partial(randn, dtype=dtype, device=device)
+    weight = partial(random, width, dtype=torch.float32 if variant.any_weight else dtype)
+    x, r = random(ROWS, 1, width), Request(weight=weight())
+    if "add" in stages:
+        residual = random(ROWS, 1, width, dtype=DTYPES[variant.residual])
+        r = r._replace(residual=residual, residual_out=residual)
+    if "post_norm" in stages:
+        r = r._replace(post_weight=weight(), residual_scale=random(1))
+    if "gate" in stages:
+        r = r._replace(gate=random(ROWS, 1, width))
+    if "rotate" in stages:
+        positions = torch.arange(ROWS, device=device)
+        r = r._replace(cos_sin=random(ROWS, width // 32 * 16), positions=positions)
+    r, _ = with_out(r, x, x.shape, QUANT if "quantize" in stages else None, None, r.residual_out)
+    if "experts" in stages:
+        index = torch.randint(-1, ROWS, (ROWS, 1, 2), dtype=torch.int32, device=device)
+        x, r = x[:, 0], r._replace(expert_index=index, expert_gates=random(ROWS, 1, 2))
+    if variant.kernel == "forward":
+        return [(x, r)]
+    second = r._replace(out=torch.empty_like(x), values=None, scales=None, flags=0)
+    if r.values is not None:  # which one request cannot have with a rotation
+        r = r._replace(cos_sin=None, positions=None)
+    return [(x, r), (x, second)]
+
+
+@pytest.mark.parametrize(
+    "variant", [v for v in FUSED if v.kernel != "backward"], ids=lambda v: v.name
+)
+def test_a_fusions_variant_is_chosen_and_right(launched, variant):
+    device, expect = launched
+    norms = call_for(variant, device)
+    tune.run(norms, tune.Choice(rules.TRITON))
+    expect(variant.name)
+    assert_near_pytorchs(norms, call_for(variant, device))
+    if (r := norms[0][1]).values is not None:
+        assert_quantized(Quantized(r.values, r.scales, r.out), r.out, QUANT)
+
+
+@pytest.mark.parametrize(
+    "variant", [v for v in FUSED if v.kernel == "backward"], ids=lambda v: v.name
+)
+def test_a_gates_backward_variant_is_chosen_and_right(launched, variant):
+    device, expect = launched
+    width, dtype = width_for(variant.tile), DTYPES[variant.dtype]
+    x, gate, d_out, weights = randn(4, ROWS, width, dtype=dtype, device=device)
+    inputs = [tensor.clone().requires_grad_() for tensor in (x, gate, weights[0])]
+    found = torch.autograd.grad(gated_rms_norm(*inputs), inputs, d_out)
+    x, gate, weight = leaves = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    y = norm(x, None, weight)[0] * gate * gate.sigmoid()
+    for actual, exact in zip(found, torch.autograd.grad(y, leaves, d_out.double()), strict=True):
+        precision = max(torch.finfo(actual.dtype).eps, 1e-5)
+        torch.testing.assert_close(actual.double(), exact, rtol=precision, atol=2e-5)
+    expect(variant.name)
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("kernel", "dtype"),
@@ -105,28 +190,29 @@ def test_a_native_kernel_is_right_in_every_legal_form(launched, kernel, dtype):
     if device.type == "cpu":  # the emulator has no PDL, and is slow
         forms = [choice for choice in forms if choice.release == kernel.releases[-1]]
 
-    def run(width, choice):
+    def example(width):
         torch.manual_seed(width)
-        norms = tune.example(recipe, ROWS, width, random)
-        inputs = [
-            (x.clone(), r.residual if r.residual is None else r.residual.clone()) for x, r in norms
-        ]
-        tune.run(norms, choice)
-        return norms, inputs
+        return tune.example(recipe, 7 if kernel.linear else ROWS, width, random)
 
-    for width in (128, 512, 3072, 5376, 24576):
-        norms, inputs = run(width, tune.Choice(rules.TRITON))
-        for (_, r), (x, residual) in zip(norms, inputs, strict=True):
+    def run(width, choice):
+        tune.run(norms := example(width), choice)
+        return norms
+
+    for width in (128, 256) if kernel.linear else (128, 512, 3072, 5376, 24576):
+        norms, originals = run(width, tune.Choice(rules.TRITON)), example(width)
+        for (_, r), (x, first) in zip(norms, originals, strict=True):
             options = {"round_sum": bool(r.flags & flags.ROUND_SUM), "residual_out": r.residual_out}
-            if r.values is None:
-                assert_norm(r.out, x, residual, r.weight, **options)
+            if optional_stages(r) & set(FUSIONS):
+                assert_near_pytorchs([(x, r)], [(x, first)])
+            elif r.values is None:
+                assert_norm(r.out, x, first.residual, r.weight, **options)
             else:
-                y = add_rms_norm(x, residual, r.weight)[0]
-                assert_norm(y, x, residual, r.weight, **options)
+                y = add_rms_norm(x, first.residual, r.weight)[0]
+                assert_norm(y, x, first.residual, r.weight, **options)
                 assert_quantized(Quantized(r.values, r.scales), y, Fp8())
         for choice in forms:
             try:
-                found, _ = run(width, choice)
+                found = run(width, choice)
             except ValueError as error:
                 assert "cannot serve this call" in str(error)
                 continue

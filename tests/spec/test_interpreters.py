@@ -15,15 +15,17 @@ from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.request import POSITIONAL, Backward, Request, backward_to_ffi, tail_of, to_ffi
 from normfuse.spec import constants, flags, formats
 from normfuse.spec.operands import BACKWARD, FORWARD
+from normfuse.spec.stages import FAMILIES
 from normfuse.testing import local_ranks
 from simulator import interpreter
 from simulator.gpu import VARIANTS
 
 pytestmark = pytest.mark.quick
 
-CALLS = 1200
-ODD_DTYPES = [*DTYPES.values(), torch.int32, torch.float64]
-ODD_NUMBERS = [float("nan"), float("inf"), -1.5, 0.0, 1e39, 3, None]
+CALLS = 2000
+NEEDS = {row.name: row.needs for row in FORWARD.rows}
+ODD_DTYPES = [*DTYPES.values(), torch.int16, torch.float64]
+ODD_NUMBERS = [float("nan"), float("inf"), -1.5, 0.0, 1e39, 3, None, 1, 64, True]
 
 
 class Draw:
@@ -32,7 +34,7 @@ class Draw:
     def __init__(self, seed):
         self.random = Random(seed)
         self.dtype = DTYPES[self.random.choice(formats.FLOATS)]
-        self.has_tail = self.random.random() < 0.3
+        self.has_tail = self.random.random() < 0.4
         self.is_dense = self.random.random() < 0.5
 
     def tensor(self, shape, dtype):
@@ -53,30 +55,58 @@ class Draw:
             self.random.choice([0, 1, 8, 128, 136, 256, 769, 1024, 2048, 8192, 20480]),
         )
 
-    def takes(self, row):
+    def takes(self, row, given, family, function):
         """Most calls have no named operand, or they would all take the general kernels."""
-        chance = 0.8 if row.positional else 0.5 * self.has_tail
-        return getattr(row, "required", False) or self.random.random() < chance
+        needed = [name for name in given if NEEDS.get(name) == row.name]
+        if getattr(row, "required", False) or needed:
+            return True
+        # Two rows that need each other come as a pair.
+        has_company = not row.needs or row.needs in given or NEEDS.get(row.needs) == row.name
+        is_possible = function not in row.refused_by and family in row.families and has_company
+        return is_possible and self.random.random() < (0.8 if row.positional else self.has_tail / 2)
 
     def operands(self, table, source, shapes, function):
-        given = {table.source: source}
-        for row in sorted(table.tensors, key=lambda row: not row.required):
+        pick, width = self.random.choice, source.shape[-1]
+        family = pick(list(FAMILIES)) if self.has_tail else "residual"
+        given, tokens = {table.source: source}, source.shape[:-2]
+        pairs, top_k = pick([width // 2, width // 16 * 8, width // 4]), pick([0, 1, 3, 8])
+        group = pick([g for g in (1, 8, 128, 256, width) if g and width % g == 0])
+        for row in sorted(table.rows, key=lambda row: not getattr(row, "required", False)):
+            if not self.takes(row, given, family, function):
+                continue
+            if row in table.scalars:
+                given[row.name] = {"switch": 1, "count": group}.get(row.domain, pick([0.25, 2.0]))
+                continue
             rows = shapes[row.by_owner]
-            shape = {"rows": rows, "columns": rows[-1:], "per_row": rows[:-1]}.get(row.shape)
-            is_possible = function not in row.refused_by and (not row.needs or row.needs in given)
-            if shape is not None and is_possible and self.takes(row):
-                dtypes = [given[row.like].dtype] * 2 if row.like else []
-                dtype = self.random.choice(dtypes + [DTYPES[name] for name in row.dtypes])
-                given[row.name] = self.tensor(shape, dtype)
+            shape = {
+                "rows": rows, "tokens": rows, "columns": rows[-1:], "per_row": rows[:-1],
+                "one": pick([(), (1,), (1, 1)]), "choices": (*rows[:-1], top_k),
+                "table": (pick([0, 1, 5]), 2 * pairs), "positions": tokens, "pairs": (pairs,),
+            }.get(row.shape)  # fmt: skip
+            if shape is not None:
+                dtypes = [given.get(row.like, source).dtype] * 2 if row.like else []
+                given[row.name] = self.tensor(shape, pick(dtypes + [DTYPES[d] for d in row.dtypes]))
                 if row.replaces in given and self.random.random() < 0.3:
                     given[row.name] = given[row.replaces]
-        numbers = {r.name: self.random.choice([0.25, 2.0]) for r in table.scalars if self.takes(r)}
-        return {name: t for name, t in given.items() if name != table.source} | numbers
+        if "axes" in given:
+            given["positions"] = self.tensor((3, *tokens), given["positions"].dtype)
+        if "group_size" in given:
+            given["rstd"] = None
+            for name in {"weight", "d_weight"} & set(given) if pick([0, 1]) else []:
+                given[name] = given[name][:group]
+        return {name: t for name, t in given.items() if name != table.source}
+
+    def source(self, x, r):
+        """x gave the shape of the rows. With experts, any number of rows stand behind them."""
+        has_experts = isinstance(r.expert_index, torch.Tensor) and self.random.random() < 0.9
+        return (
+            self.tensor((self.random.choice([0, 1, 7]), x.shape[-1]), x.dtype) if has_experts else x
+        )
 
     def request(self, x, function, owner_shape=None):
         r = Request(**self.operands(FORWARD, x, (x.shape, owner_shape or x.shape), function))
         r = r._replace(flags=self.random.randrange(8))
-        if self.random.random() < 0.5:
+        if self.random.random() < (0.5 if r.cos_sin is None else 0.9):
             return r
         format = self.random.choice(formats.FORMATS)
         computed = prod(x.shape[:-1]), format.groups_in(x.shape[-1])
@@ -115,7 +145,8 @@ class Draw:
     def norms(self, count):
         sources = [self.tensor(self.shape(), self.dtype) for _ in range(count)]
         function = "norm" if count == 1 else "dual"
-        return to_ffi(*((x, self.broken(FORWARD, self.request(x, function), x)) for x in sources))
+        norms = [(x, self.broken(FORWARD, self.request(x, function), x)) for x in sources]
+        return to_ffi(*((self.source(x, r), r) for x, r in norms))
 
     def backward(self):
         d_out = self.tensor(self.shape(), self.dtype)
@@ -185,7 +216,9 @@ def test_a_collective_gets_one_error(simulator):
         r = r._replace(
             flags=r.flags & ~flags.SHARDED_RESIDUAL | is_sharded * flags.SHARDED_RESIDUAL
         )
-        call = Call(constants.ALL_REDUCE, x, None, None, 0, r, Request(), [3, 2])
+        if r.expert_index is not None and r.expert_index.shape[:-1] != (5,):
+            continue  # split_rows refuses it, and comm/test_bad_input.py compares that
+        call = Call(constants.ALL_REDUCE, draw.source(x, r), None, None, 0, r, Request(), [3, 2])
         flat = *call[:5], *r[:POSITIONAL], *call.second[:POSITIONAL], *tail_of(r, "1")
         outcomes.append(outcome(simulator, check_call, call, connection.settings))
         assert outcome(simulator, connection.transport._launch, *flat) == outcomes[-1], seed

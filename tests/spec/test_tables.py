@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from itertools import chain, combinations, product
+from itertools import combinations, product
 from pathlib import Path
 
 import pytest
@@ -13,17 +13,18 @@ import pytest
 from normfuse.spec import formats, rules, variants
 from normfuse.spec.constants import MAX_WIDTH
 from normfuse.spec.jobs import BYTES, COMPACT_JOB
-from normfuse.spec.stages import OPTIONAL, STAGES
+from normfuse.spec.stages import FAMILIES, STAGES
 from normfuse.spec.targets import TARGETS, target
 
 pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[2]
+IN_A_DUAL = {"rotate", "quantize"}
 
 
 @pytest.mark.parametrize(
     "files",
-    ["python/normfuse/kernels/*.py", "csrc/epilogue/*.h", "python/normfuse/runtime/reference.py"],
+    ["python/normfuse/kernels/*.py", "csrc/*/*.h", "python/normfuse/runtime/reference.py"],
 )
 def test_each_language_has_the_same_stages(files):
     text = "".join(path.read_text() for path in ROOT.glob(files))
@@ -33,15 +34,22 @@ def test_each_language_has_the_same_stages(files):
 
 @pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: gpu.name)
 def test_every_legal_call_has_an_image(gpu):
-    possible = [stage for stage in OPTIONAL if gpu.fp8 or stage != "quantize"]
-    subsets = chain.from_iterable(combinations(possible, n) for n in range(len(possible) + 1))
+    subsets = {
+        frozenset(stages)
+        for family in FAMILIES.values()
+        for count in range(len(family) + 1)
+        for stages in combinations(family, count)
+        if gpu.fp8 or "quantize" not in stages
+    }
     for stages, dtype, width, aligned in product(subsets, formats.FLOATS, (8, MAX_WIDTH), (0, 1)):
-        calls = [("forward", dtype), ("forward", "fp32")] if "add" in stages else []
-        for kernel, residual in calls or [("forward", None), ("dual", None)]:
-            chosen = variants.choose(
-                kernel, dtype, residual, width, aligned, True, frozenset(stages)
-            )
-            assert chosen.exists_on(gpu) and set(stages) <= set(chosen.stages_on(gpu))
+        calls = [("forward", None, stages)]
+        if "add" in stages:
+            calls += [("forward", dtype, stages), ("forward", "fp32", stages)]
+        if stages <= IN_A_DUAL:
+            calls += [("dual", None, stages | other) for other in subsets if other <= IN_A_DUAL]
+        for kernel, residual, needed in calls:
+            chosen = variants.choose(kernel, dtype, residual, width, aligned, True, needed)
+            assert chosen.exists_on(gpu) and needed <= set(chosen.stages_on(gpu))
 
 
 def test_variants_have_distinct_names():

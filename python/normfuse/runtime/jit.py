@@ -15,9 +15,9 @@ from normfuse.runtime.log import log_choice, logs_choices
 from normfuse.runtime.request import (
     Backward,
     Norm,
-    every_ranks_half,
     optional_stages,
     owners_half,
+    quantizer_alone,
     scale_spans_groups,
     shape_of,
 )
@@ -89,7 +89,7 @@ def norms(pairs: list[Norm]) -> None:
     x, r = pairs[0]
     if scale_spans_groups(r, x.shape[-1]):
         norms([(x, owners_half(r, r.out))])
-        norms([(r.out, every_ranks_half(r)._replace(out=None))])
+        norms([(r.out, quantizer_alone(r))])
         return
     pairs = [(x, r) for x, r in pairs if all(shape_of(x, r))]
     jobs = [[rows.make_job(x, r, one) for one in rows.forward_launches(x, r)] for x, r in pairs]

@@ -170,3 +170,7 @@ def every_ranks_half(r: Request) -> Request:
     owners = {row.name: row.default for row in FORWARD.rows if row.by_owner}
     kept = r.flags & (EVERY_RANK_FLAGS | flags.PDL)
     return r._replace(**owners, **_SOURCE, flags=kept | flags.PASS_THROUGH)
+
+
+def quantizer_alone(r: Request) -> Request:
+    return Request(values=r.values, scales=r.scales, flags=every_ranks_half(r).flags)

@@ -125,10 +125,10 @@ def forward_launches(x: Tensor, r: Request) -> Iterator[Launch]:
 
 
 def matrix_view(tensor: Tensor | None) -> View:
-    if tensor is None or tensor.numel() == 0:
+    if tensor is None:
         return ABSENT
-    row, column = tensor.stride()
-    return View(tensor.data_ptr(), 0, row if len(tensor) > 1 else 0, column)
+    row, column = (s if n > 1 else 0 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
+    return View(tensor.data_ptr(), 0, row, column)
 
 
 def _looked_up(x: Tensor, r: Request) -> dict[str, Any]:
