@@ -78,10 +78,17 @@ class Case:
                 return [[chunks[:, rank].flatten(0, 1).clone()] for rank in ranks]
             case "norm":
                 return [self._add_norm(total)] * self.n
-            case "sandwich":
+            case "sandwich" | "fp8 sandwich":
                 first = normfuse.rms_norm(total, self.post_weight)
                 assert_norm(first, total, None, self.post_weight)
-                return [self._add_norm(first, round_sum=True)] * self.n
+                y, residual_out = self._add_norm(first, round_sum=True)
+                if self.kind == "sandwich":
+                    return [[y, residual_out]] * self.n
+                q, _ = normfuse.add_rms_norm(
+                    first, self.residual, self.weight, round_sum=True, quant=self.quant
+                )
+                assert_quantized(q, y, self.quant)
+                return [[q.values, q.scales, residual_out]] * self.n
             case "experts":
                 return [
                     self._add_norm(rank_sum([expert_sum(*self._experts(r)) for r in ranks]))
@@ -123,6 +130,9 @@ class Case:
             case "sandwich":
                 both["post_weight"] = self.post_weight
                 comm.all_reduce_rms_norm(x, self.residual, self.weight, **both)
+            case "fp8 sandwich":
+                both |= {"out": normfuse.Quantized(*outs[:2]), "post_weight": self.post_weight}
+                comm.all_reduce_rms_norm(x, self.residual, self.weight, quant=self.quant, **both)
             case "experts":
                 comm.all_reduce_rms_norm(self._experts(rank), self.residual, self.weight, **both)
             case "sharded norm":

@@ -54,8 +54,9 @@ def choices(recipe: str) -> Iterator[Choice]:
 
 def _rope(rows: int, width: int, random: Random, **options: Any) -> list[Norm]:
     """Four heads of q to one of k, as views of one projection."""
-    tokens = -(-rows // 5)
-    q, k, _ = random(tokens, 6, width).split([4, 1, 1], 1)
+    heads = 8 if rows >= 40 else 2
+    tokens = -(-rows // (5 * heads))
+    q, k, _ = random(tokens, 6 * heads, width).split([4 * heads, heads, heads], 1)
     angles = random(tokens, width // 2).float()
     shared = Request(
         flags=flags.PDL, cos_sin=torch.cat([angles.cos(), angles.sin()], 1),
@@ -75,6 +76,9 @@ def example(recipe: str, rows: int, width: int, random: Random) -> list[Norm]:
     """A call in place that takes this recipe's rules."""
     if recipe in ("rope", "rope_options"):
         return _rope(rows, width, random, interleaved=recipe != "rope")
+    if recipe == "rotate_back":
+        norms = _rope(rows, width, random, rotate_back=True)
+        return [(x, r._replace(weight=None, flags=r.flags | flags.PASS_THROUGH)) for x, r in norms]
     if recipe == "dual":
         return example("norm", rows, width, random) + example("norm", rows, width, random)
     x, operands = (

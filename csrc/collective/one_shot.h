@@ -14,6 +14,7 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
   static_assert(R::kVectors == 1);
   const Group& group = plan.group;
   const Job job = expand(plan.job);
+  if (R::touches_fields(job)) return;
   auto is_rank = [&](int rank) { return rank < kSenders / 2 || rank < group.ranks; };
   // A rank keeps its own term in registers, where there are enough of them.
   auto travels = [&](int rank) { return is_rank(rank) && (kSenders > 4 || rank != group.rank); };
@@ -23,7 +24,8 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
   const bool live = column < job.width;
   // A thread past the row's end polls its last vector, so that the loop below needs no branch.
   const int vector = row * row_vectors + (live ? column / kVector : row_vectors - 1);
-  const Source<R> source(job, 0, row, job.width);
+  Source<R> source(job, 0, row, job.width);
+  if (R::always_has(kHasExpertIndex)) source.materialize();
   Epilogue<R> epilogue(job, cluster, 0, row);
   cluster.open(R::kReducesAgain);
   Handshake handshake(group, gpu::block_x());
@@ -36,9 +38,14 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
     gpu::materialize(targets[rank]);
   }
 
+  gpu::wait_for_producers();
+  const auto choice = source.choose();
   auto fill = [&](int, Packed(&sum)[1]) {
-    const Packed own = source.read(column);
-    const Pair state = handshake.read_state();
+    // A sum of experts waits for its loads, so there this one must start before them.
+    constexpr bool kMaySum = R::may_have(kHasExpertIndex);
+    Pair state = kMaySum ? handshake.read_state() : Pair{};
+    const Packed own = source.read(column, choice);
+    if (!kMaySum) state = handshake.read_state();
     cluster.await_open();
     handshake.begin(state);
     NORMFUSE_UNROLL
@@ -76,7 +83,6 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
     }
     sum[0] = handshake.failed ? filled(kNanInEveryDtype) : live ? pack<T>(total) : Packed{};
   };
-  gpu::wait_for_producers();
   epilogue.run(fill, [](int, const Packed&) {}, !(job.flags & kHoldDependents));
   if (R::has(job, kPassThrough)) gpu::sync_block();  // else the sum of squares has been a barrier
   handshake.end();

@@ -39,6 +39,7 @@ class Epilogue {
       if (has(kHasResidualOut)) gpu::materialize(residual_out_.start);
       if (has(kHasPostWeight)) gpu::materialize(post_weight_.start);
       if (has(kHasGate)) gpu::materialize(gate_.start);
+      if (has(kHasCosSin)) rotation_.materialize();
       gpu::materialize(weight_.start);
       gpu::materialize(out_.start);
     }
@@ -67,6 +68,20 @@ class Epilogue {
       NORMFUSE_UNROLL
       for (int pass = kSumSquares; pass <= kWrite; ++pass) run_pass(pass, 1, fill, sink, last);
     }
+  }
+
+  // After run(): the token's next head, which shares its weights and angles.
+  NORMFUSE_DEVICE void run_next_head(const Packed (&x)[kVectors]) {
+    out_ = {job_.out, outer_, ++inner_, 0, T::kBytes};
+    out_.width = inner_ < job_.heads ? job_.width : 0;
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (has(kPassThrough)) weights_[v] = x[v];
+      u_[v] = stage_add(unpack<T>(x[v]), negative_zeros(T::kBytes), {}, 0, false);
+    }
+    if (!has(kPassThrough)) find_rstd(u_, 0, 1, job_.eps, rstd_value_, false, [] {});
+    auto sink = [](int, const Packed&) {};
+    write(0, sink);
   }
 
  private:
@@ -104,17 +119,17 @@ class Epilogue {
 
   template <class Fill>
   NORMFUSE_DEVICE void load(int pass, int chunk, int chunks, Fill& fill, bool may_release) {
-    Packed x[kVectors], residual[kVectors], post_weights[kVectors], gate[kVectors];
+    Packed x[kVectors], residual[kVectors], post_weights[kVectors];
     if (has(kHasCosSin)) rotation_.load_positions();
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       const int column = cluster_.column(chunk, v);
-      gate[v] = gate_.load_if(has(kHasGate), column);
+      gates_[v] = gate_.load_if(has(kHasGate), column);
       residual[v] = has(kHasResidual) ? residual_.load(column) : negative_zeros(residual_.bytes);
       weights_[v] = weight_.load_if(has(kHasWeight), column);
       if (!R::kLoops) post_weights[v] = post_weight_.load_if(has(kHasPostWeight), column);
     }
-    const float scale = residual_scale();
+    const Element scale = load_scale();
     fill(chunk, x);
     if (may_release && has(kReleaseAtStart)) gpu::release_dependents();
     if (has(kHasCosSin)) rotation_.load_angles();
@@ -136,9 +151,12 @@ class Epilogue {
       if (has(kHasPostWeight))
         x[v] = stage_post_norm(x[v], R::kLoops ? post_weight_.load(column) : post_weights[v]);
       u_[v] = stage_add(unpack<T>(x[v]), residual[v], scale, column, chunks == 1 || pass == kWrite);
-      if (has(kHasGate)) activations_[v] = activation(unpack<T>(gate[v]), has(kHasSigmoid));
-      if (has(kHasGateFirst)) u_[v] *= activations_[v];
+      if (has(kHasGateFirst)) u_[v] *= activated(v);
     }
+  }
+
+  NORMFUSE_DEVICE Floats activated(int v) const {
+    return activation(unpack<T>(gates_[v]), has(kHasSigmoid));
   }
 
   NORMFUSE_DEVICE Packed stage_post_norm(const Packed& x, const Packed& weight) const {
@@ -146,8 +164,8 @@ class Epilogue {
     return stage_round(stage_weight(stage_norm(unpack<T>(x), post_rstd_), factor));
   }
 
-  NORMFUSE_DEVICE Floats stage_add(const Floats& x, const Packed& residual, float scale, int column,
-                                   bool store_sum) const {
+  NORMFUSE_DEVICE Floats stage_add(const Floats& x, const Packed& residual, const Element& scale,
+                                   int column, bool store_sum) const {
     const Floats addend = unpack<T>(residual, has(kResidualFp32));
     Floats u;
     NORMFUSE_UNROLL
@@ -159,16 +177,15 @@ class Epilogue {
     return u;
   }
 
-  NORMFUSE_DEVICE float residual_scale() const {
-    if (!has(kHasResidualScale)) return job_.residual_multiplier;
-    const Row<Fit::kAny> one(job_.residual_scale, 0, 0, 1, has(kResidualScaleFp32) ? 4 : T::kBytes);
-    return one.template number<T>(0) * job_.residual_multiplier;
+  NORMFUSE_DEVICE Element load_scale() const {
+    const int bytes = has(kResidualScaleFp32) ? 4 : T::kBytes;
+    return Row<Fit::kAny>(job_.residual_scale, 0, 0, has(kHasResidualScale), bytes).element(0);
   }
 
-  NORMFUSE_DEVICE Floats stage_scale(Floats u, float scale) const {
+  NORMFUSE_DEVICE Floats stage_scale(Floats u, const Element& scale) const {
     if (!has(kHasResidualScale | kHasResidualMultiplier)) return u;
     u = unpack<T>(pack<T>(u, has(kResidualFp32)), has(kResidualFp32));
-    u *= scale;
+    u *= (has(kHasResidualScale) ? scale.number<T>() : 1.0f) * job_.residual_multiplier;
     return u;
   }
 
@@ -191,6 +208,7 @@ class Epilogue {
     }
     release_once_known(release && has(kReleaseOnceLoaded), sums[0]);
     cluster_.contribute(sums, Add{});
+    if (has(kHasGate) && !has(kHasGateFirst)) prepare_activations();  // between the shuffles
     release_once_known(release && has(kReleaseOnceShuffled), sums[0]);
     meanwhile();
     uint32_t sum = cluster_.collect(Add{});
@@ -222,11 +240,19 @@ class Epilogue {
     return offset_by(unpack<T>(weights_[v], has(kWeightFp32)), job_.weight_offset);
   }
 
-  // A looping kernel has no registers to spare for these.
-  NORMFUSE_DEVICE void prepare_factors() {
-    if (R::kLoops) return;
+  NORMFUSE_DEVICE void prepare_activations() {
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
+      activations_[v] = activated(v);
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kVector; ++i) gpu::materialize(activations_[v].at[i]);
+    }
+  }
+
+  // A looping kernel has no registers to spare for these.
+  NORMFUSE_DEVICE void prepare_factors() {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < (R::kLoops ? 0 : kVectors); ++v) {
       factors_[v] = weight_factor(v);
       NORMFUSE_UNROLL
       for (int i = 0; i < kVector; ++i) gpu::materialize(factors_[v].at[i]);
@@ -317,11 +343,11 @@ class Epilogue {
 
   const Job& job_;
   typename R::Cluster& cluster_;
-  const int outer_, inner_;
+  int outer_, inner_;
   Tensor residual_, residual_out_, weight_, out_, post_weight_, gate_;
   Rotation<R> rotation_;
   Floats u_[kVectors] = {}, factors_[kVectors] = {}, activations_[kVectors] = {};
-  Packed weights_[kVectors] = {};
+  Packed weights_[kVectors] = {}, gates_[kVectors] = {};
   float post_rstd_ = 1.0f, rstd_value_ = 1.0f, row_scale_ = 1.0f;
 };
 

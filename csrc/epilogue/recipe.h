@@ -25,6 +25,18 @@ struct Recipe {
   NORMFUSE_DEVICE static bool has(const Job& job, Flags flag) {
     return (kAlways & flag) || (kMaybe & flag & all_flags(job));
   }
+
+  // Never true, as no width is negative. A fusion's fields lie in cache lines of their own, and a
+  // kernel that tests this takes those misses while the kernel before it is still running.
+  NORMFUSE_DEVICE static bool touches_fields(const Job& job) {
+    if (!(kAlways & (kHasPostWeight | kHasCosSin | kHasExpertIndex))) return false;
+    auto bits = [](const View& view) { return uint32_t(reinterpret_cast<uint64_t>(view.data)); };
+    uint32_t all = job.width;
+    if (kAlways & kHasPostWeight) all &= bits(job.post_weight) & gpu::as_bits(job.post_eps);
+    if (kAlways & kHasCosSin) all &= bits(job.cos_sin) & job.table_rows & bits(job.out);
+    if (kAlways & kHasExpertIndex) all &= job.top_k & gpu::as_bits(job.expert_factor);
+    return all >> 31;
+  }
 };
 
 }  // namespace normfuse

@@ -13,37 +13,43 @@ class Rotation {
   static constexpr bool kHoldsPairs = R::kVectors == 2;
   static_assert(!kHoldsPairs || !R::may_have(kHasCosSin) ||
                 !R::may_have(kHasInterleaved | kHasAxes));
+  static constexpr int kAxes = R::may_have(kHasAxes) ? kPositionAxes : 1;
+
+  struct Angles {
+    Packed cos, sin;
+  };
 
  public:
   // `column` is the thread's first. Only works out addresses.
   NORMFUSE_DEVICE Rotation(const Job& job, int outer, int inner, int column)
       : job_(job),
-        positions_(job.positions, outer, inner, kPositionAxes, has(kPositionsInt64) ? 8 : 4),
         column_(column),
-        is_live_(column < job.width && column < 2 * job.pairs) {}
+        is_live_(column < job.width && (kHoldsPairs || column < 2 * job.pairs)),
+        positions_(job.positions, outer, inner, is_live_ ? (has(kHasAxes) ? kAxes : 1) : 0,
+                   has(kPositionsInt64) ? 8 : 4) {}
+
+  NORMFUSE_DEVICE void materialize() { gpu::materialize(positions_.start); }
 
   // The table's load has to wait for this one, so it is the first that a kernel starts.
   NORMFUSE_DEVICE void load_positions() {
     NORMFUSE_UNROLL
-    for (int axis = 0; axis < kPositionAxes; ++axis) {
-      const bool wanted = is_live_ && (axis == 0 || has(kHasAxes));
-      position_[axis] = wanted ? positions_.integer(axis) : -1;
-    }
+    for (int axis = 0; axis < kAxes; ++axis) position_[axis] = positions_.element(axis);
   }
 
-  NORMFUSE_DEVICE void load_angles() {
-    if (has(kHasInterleaved | kHasAxes)) return gather_angles();
-    const auto table = table_row<Fit::kAligned>(position_[0]);
-    const int pair = is_second_half() ? column_ - job_.pairs : column_;
-    Packed cos = table.load(pair);
-    const Packed sin = table.load(pair + job_.pairs);
-    if (!table.width) cos = filled(kNanInEveryDtype);
-    cos_ = unpack<T>(cos, table.bytes == 4);
-    sin_ = unpack<T>(sin, table.bytes == 4);
-  }
+  // They stay as they were stored, so that the norm need not wait for them.
+  NORMFUSE_DEVICE void load_angles() { angles_ = has(kHasAxes) ? choose_by_axes() : angles_at(0); }
 
   // Every lane of the warp must call it.
   NORMFUSE_DEVICE void stage_rotate(Packed (&n)[R::kVectors]) const {
+    const Floats cos = by_column(angles_.cos), sin = by_column(angles_.sin);
+    auto turn = [&](Floats own, const Floats& partner, auto is_second) {
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kVector; ++i) {
+        const float signed_sin = is_second(i) != has(kHasRotateBack) ? sin.at[i] : -sin.at[i];
+        own.at[i] = own.at[i] * cos.at[i] + partner.at[i] * signed_sin;
+      }
+      return pack<T>(own);
+    };
     if constexpr (kHoldsPairs) {
       const Floats a = unpack<T>(n[0]), b = unpack<T>(n[1]);
       n[0] = turn(a, b, [](int) { return false; });
@@ -54,7 +60,8 @@ class Rotation {
       Floats partner = unpack<T>(other_half(n[0]));
       NORMFUSE_UNROLL
       for (int i = 0; i < kVector; ++i) partner.at[i] = interleaved ? own.at[i ^ 1] : partner.at[i];
-      const Packed turned = turn(own, partner, [&](int i) { return interleaved ? i % 2 : second; });
+      const Packed turned =
+          turn(own, partner, [&](int i) { return interleaved ? i % 2 == 1 : second; });
       if (is_live_) n[0] = turned;
     }
   }
@@ -63,34 +70,54 @@ class Rotation {
   NORMFUSE_DEVICE bool has(Flags flag) const { return R::has(job_, flag); }
   NORMFUSE_DEVICE bool is_second_half() const { return !kHoldsPairs && column_ >= job_.pairs; }
 
-  // A row of no columns, if the position is outside the table.
-  template <Fit kFit>
-  NORMFUSE_DEVICE Row<kFit> table_row(int64_t position) const {
-    const bool exists = static_cast<uint64_t>(position) < static_cast<uint64_t>(job_.table_rows);
-    return {job_.cos_sin, 0, static_cast<int>(position), exists ? 2 * job_.pairs : 0,
-            has(kCosSinFp32) ? 4 : T::kBytes};
+  // Of the vector of angles that this thread loads. Interleaved pairs use half of it.
+  NORMFUSE_DEVICE int first_pair() const {
+    if (has(kHasInterleaved)) return column_ / 2 & -kVector;
+    return is_second_half() ? column_ - job_.pairs : column_;
   }
 
-  // One at a time, since neighbours may share an angle or differ in position.
-  NORMFUSE_DEVICE void gather_angles() {
-    const Row<Fit::kAny> axes(job_.axes, 0, 0, job_.pairs, has(kAxesInt64) ? 8 : 4);
-    int pair[kVector];
-    int64_t axis[kVector];
+  // The cosines are NaN if the position is outside the table.
+  NORMFUSE_DEVICE Angles angles_at(int axis) const {
+    const uint64_t position = position_[axis].integer();
+    const Row<Fit::kExact> table(job_.cos_sin, 0, static_cast<int>(position), 0,
+                                 has(kCosSinFp32) ? 4 : T::kBytes);
+    if (!is_live_ || position >= static_cast<uint32_t>(job_.table_rows))
+      return {filled(kNanInEveryDtype), {}};
+    return {table.load(first_pair()), table.load(first_pair() + job_.pairs)};
+  }
+
+  // In fp32. Loading every axis's angles is quicker than waiting to learn which are needed.
+  NORMFUSE_DEVICE Angles choose_by_axes() const {
+    const Row<Fit::kAny> axes(job_.axes, 0, 0, is_live_ ? job_.pairs : 0, has(kAxesInt64) ? 8 : 4);
+    Element wanted[kVector];
+    Angles each[kAxes], chosen = {filled(kNanInEveryDtype), {}};
     NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; ++i) {
-      const int column = column_ + i;
-      pair[i] = has(kHasInterleaved) ? column / 2 : is_second_half() ? column - job_.pairs : column;
-      axis[i] = has(kHasAxes) && is_live_ ? axes.integer(pair[i]) : 0;
-    }
+    for (int i = 0; i < kVector; ++i) wanted[i] = axes.element(first_pair() + i);
     NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; ++i) {
-      int64_t position = -1;
+    for (int axis = 0; axis < kAxes; ++axis) each[axis] = angles_at(axis);
+    NORMFUSE_UNROLL
+    for (int axis = 0; axis < kAxes; ++axis) {
+      const Floats cos = unpack<T>(each[axis].cos, has(kCosSinFp32));
+      const Floats sin = unpack<T>(each[axis].sin, has(kCosSinFp32));
       NORMFUSE_UNROLL
-      for (int a = 0; a < kPositionAxes; ++a) position = axis[i] == a ? position_[a] : position;
-      const auto table = table_row<Fit::kAny>(position);
-      cos_.at[i] = table.width ? table.template number<T>(pair[i]) : not_a_number();
-      sin_.at[i] = table.width ? table.template number<T>(pair[i] + job_.pairs) : 0.0f;
+      for (int i = 0; i < kVector; ++i) {
+        const bool is_it = wanted[i].integer() == axis;
+        chosen.cos.word(i) = is_it ? gpu::as_bits(cos.at[i]) : chosen.cos.word(i);
+        chosen.sin.word(i) = is_it ? gpu::as_bits(sin.at[i]) : chosen.sin.word(i);
+      }
     }
+    return chosen;
+  }
+
+  NORMFUSE_DEVICE Floats by_column(const Packed& loaded) const {
+    const Floats by_pair = unpack<T>(loaded, has(kCosSinFp32 | kHasAxes));
+    Floats result;
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; ++i) {
+      const float shared = by_pair.at[i / 2], later = by_pair.at[(kVector + i) / 2];
+      result.at[i] = !has(kHasInterleaved) ? by_pair.at[i] : column_ & kVector ? later : shared;
+    }
+    return result;
   }
 
   NORMFUSE_DEVICE Packed other_half(Packed n) const {
@@ -101,22 +128,12 @@ class Rotation {
     return n;
   }
 
-  template <class IsSecond>
-  NORMFUSE_DEVICE Packed turn(Floats own, const Floats& partner, IsSecond is_second) const {
-    NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; ++i) {
-      const float sin = is_second(i) ? sin_.at[i] : -sin_.at[i];
-      own.at[i] = own.at[i] * cos_.at[i] + partner.at[i] * sin;
-    }
-    return pack<T>(own);
-  }
-
   const Job& job_;
-  const Row<Fit::kAny> positions_;
   const int column_;
   const bool is_live_;
-  int64_t position_[kPositionAxes];
-  Floats cos_, sin_;
+  Row<Fit::kAny> positions_;
+  Element position_[kAxes] = {};
+  Angles angles_ = {};
 };
 
 }  // namespace normfuse

@@ -91,6 +91,23 @@ NORMFUSE_DEVICE Floats unpack(const Packed& p, bool fp32 = false) {
   return f;
 }
 
+// One element, of a dtype that is known only at run time. It is converted where it is used, since
+// a conversion beside the load would hold up the loads that follow.
+struct Element {
+  uint32_t half, low, high;
+  int bytes;
+
+  template <class T>
+  NORMFUSE_DEVICE float number() const {
+    return bytes == 4 ? gpu::as_float(low) : T::unpack(filled(half), 0);
+  }
+
+  NORMFUSE_DEVICE int64_t integer() const {
+    return bytes == 4 ? static_cast<int32_t>(low)
+                      : static_cast<int64_t>(uint64_t{high} << 32 | low);
+  }
+};
+
 // kAligned: whole vectors, each moved at once. kExact: and no thread lies past the row's end.
 enum class Fit { kAny, kAligned, kExact };
 
@@ -119,17 +136,20 @@ struct Row {
     if (holds(column)) gpu::prefetch(at(column));
   }
 
-  // One element, of a row of T or fp32.
-  template <class T>
-  NORMFUSE_DEVICE float number(int column) const {
-    if (bytes == 4) return *reinterpret_cast<const float*>(at(column));
-    return T::unpack(filled(*reinterpret_cast<const uint16_t*>(at(column))), 0);
+  // The same row, from that column on.
+  NORMFUSE_DEVICE Row from(int column) const {
+    Row rest = *this;
+    rest.start = at(column), rest.width -= column;
+    return rest;
   }
 
-  // One element, of a row of int32 or int64.
-  NORMFUSE_DEVICE int64_t integer(int column) const {
-    if (bytes == 4) return *reinterpret_cast<const int32_t*>(at(column));
-    return *reinterpret_cast<const int64_t*>(at(column));
+  NORMFUSE_DEVICE Element element(int column) const {
+    const char* address = at(column);
+    Element e = {0, 0, 0, bytes};
+    if (holds(column) && bytes == 2) e.half = *reinterpret_cast<const uint16_t*>(address);
+    if (holds(column) && bytes >= 4) e.low = *reinterpret_cast<const uint32_t*>(address);
+    if (holds(column) && bytes == 8) e.high = *reinterpret_cast<const uint32_t*>(address + 4);
+    return e;
   }
 
   NORMFUSE_DEVICE Packed load(int column) const { return load_if(true, column); }

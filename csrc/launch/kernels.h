@@ -42,7 +42,7 @@ struct NativeKernel {
   int module, local_recipe;
   Flags always, maybe, fixed_release;
   uint32_t releases, dtypes;  // sets
-  int vectors, terms, lanes, threads, senders;
+  int vectors, terms, lanes, threads, heads, senders;
   bool takes_one_cta, takes_many_ctas, aligned, exact, flat, loops, linear;
 
   bool serves(Flags flags) const { return (flags & ~kSchedulingFlags & ~maybe) == always; }

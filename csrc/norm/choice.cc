@@ -72,8 +72,13 @@ const char* plan(Gpu& gpu, const Work& work, const Choice& choice, Launch& launc
             bool(work.jobs[0].flags & kPdl)};
   if (kernel.linear) {
     launch.grid[0] = 0, launch.grid[1] = launch.grid[2] = 1;
-    for (int i = 0; i < work.count; ++i)
-      launch.grid[0] += divide_up(work.jobs[i].rows, rows_per_cta(kernel));
+    for (int i = 0; i < work.count; ++i) {
+      const CompactJob& job = work.parameters[i];
+      if (kernel.heads > 1 && job.positions_strides.inner)
+        return "it needs neighbouring rows that share a position";
+      const int places = job.outers * divide_up(job.heads, kernel.heads);
+      launch.grid[0] += divide_up(places, rows_per_cta(kernel));
+    }
   }
   return nullptr;
 }

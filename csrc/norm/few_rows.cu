@@ -13,49 +13,76 @@ struct TwoJobs {
 // which runs through the rows of one job and then those of the other.
 enum class Grid { kFlat, kFits, kOverruns, kLinear };
 
-// `skipped` counts the places in a linear grid that the job before has.
-template <class R, Grid kGrid>
+// The places that an outer index has in the grid, if each takes kHeads rows.
+template <int kHeads>
+NORMFUSE_DEVICE unsigned places_of(const CompactJob& job) {
+  return (job.heads + kHeads - 1u) / kHeads;
+}
+
+// `skipped` counts the places in a linear grid that the job before has. kHeads neighbouring heads
+// of a token share the loads of their weights and angles.
+template <class R, Grid kGrid, int kHeads = 1>
 NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0) {
   Job job = expand(compact_job);
+  if (R::touches_fields(job)) return;
   typename R::Cluster cluster;
   int outer = kGrid == Grid::kFlat || kGrid == Grid::kLinear ? 0 : gpu::block_y();
   int inner = cluster.index() - skipped;
   if (kGrid == Grid::kLinear && compact_job.outers > 1) {
-    outer = static_cast<unsigned>(inner) / static_cast<unsigned>(compact_job.heads);
-    inner -= outer * compact_job.heads;
+    outer = inner / places_of<kHeads>(compact_job);
+    inner -= outer * places_of<kHeads>(compact_job);
   }
+  inner *= kHeads;
   if (kGrid >= Grid::kOverruns && (inner >= compact_job.heads || outer >= compact_job.outers)) {
     if (R::kFit == Fit::kExact) return;
     job.width = 0;  // part of a warp must stay for the rest's shuffles
   }
-  Source<R> source(job, outer, inner, job.width);
+  auto source_of = [&](int head) -> Source<R> {
+    return {job, outer, inner + head, head && inner + head >= job.heads ? 0 : job.width};
+  };
+  Source<R> source = source_of(0);
   source.materialize();
   Epilogue<R> epilogue(job, cluster, outer, inner);
+  cluster.open(R::kReducesAgain);
+  if (R::has(job, kPrefetch)) {
+    NORMFUSE_UNROLL
+    for (int head = 0; head < kHeads; ++head) epilogue.prefetch(head ? source_of(head) : source);
+  }
+  gpu::wait_for_producers();
+
+  const auto choice = source.choose();
+  Packed others[kHeads][R::kVectors];
   auto fill = [&](int chunk, Packed(&vectors)[R::kVectors]) {
     NORMFUSE_UNROLL
-    for (int v = 0; v < R::kVectors; ++v) vectors[v] = source.read(cluster.column(chunk, v));
+    for (int v = 0; v < R::kVectors; ++v) {
+      const int column = cluster.column(chunk, v);
+      vectors[v] = source.read(column, choice);
+      NORMFUSE_UNROLL
+      for (int head = 1; head < kHeads; ++head) others[head][v] = source_of(head).read(column);
+    }
     cluster.await_open();
   };
-  cluster.open(R::kReducesAgain);
-  if (R::has(job, kPrefetch)) epilogue.prefetch(source);
-  gpu::wait_for_producers();
   epilogue.run(fill, [](int, const Packed&) {}, true);
+  if constexpr (kHeads > 1) {
+    NORMFUSE_UNROLL
+    for (int head = 1; head < kHeads; ++head) epilogue.run_next_head(others[head]);
+  }
 }
 
-template <class R, Grid kGrid>
+template <class R, Grid kGrid, int kHeads>
 NORMFUSE_DEVICE void dual_norm(const TwoJobs& p) {
   bool is_first = gpu::block_z() == 0;
   int skipped = 0;
   if constexpr (kGrid == Grid::kLinear) {
     const int in_cta = R::Cluster::in_cta();  // a power of two
-    skipped = (p.job[0].outers * p.job[0].heads + in_cta - 1) & -in_cta;
+    skipped = (p.job[0].outers * places_of<kHeads>(p.job[0]) + in_cta - 1) & -in_cta;
     is_first = gpu::block_x() * in_cta < skipped;
   }
   // Two copies, since indexing the parameters would slow every read of them.
   if (is_first) {
-    norm_one_row<R, kGrid>(p.job[0]);
+    norm_one_row<R, kGrid, kHeads>(p.job[0]);
   } else {
-    norm_one_row<R, kGrid>(p.job[1], skipped);
+    norm_one_row<R, kGrid, kHeads>(p.job[1], skipped);
   }
 }
 

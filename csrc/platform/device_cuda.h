@@ -111,7 +111,10 @@ NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
 
 // Has the compiler work out a value here, not where it is first used.
 NORMFUSE_DEVICE void materialize(float& value) { asm volatile("" : "+f"(value)); }
-NORMFUSE_DEVICE void materialize(char*& address) { asm volatile("" : "+l"(address)); }
+NORMFUSE_DEVICE void materialize(char*& address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+}
 
 NORMFUSE_DEVICE Pair load_relaxed_system(const Pair* at) {
   Pair v;

@@ -36,6 +36,8 @@ CASES = {
     "pull": Calls("fp8 norm", [3], DTYPES, PULL),
     "push_unaligned": Calls("norm", [3], DTYPES, PUSH, UNALIGNED),
     "pull_unaligned": Calls("norm", [3], DTYPES, PULL, UNALIGNED),
+    "push_fused": Calls("experts", [9], HALVES),
+    "pull_fused": Calls("sandwich", [3], HALVES, PULL),
     "push_common": Calls("scattered norm", [3], HALVES),
     "pull_common": Calls("norm", [3], HALVES, PULL),
     # Each at the fewest and the most ranks that it serves.
@@ -51,6 +53,9 @@ CASES = {
     "one_shot_experts_2": Calls("experts", [2], HALVES),
     "one_shot_experts_4": Calls("experts", [3, 4], HALVES),
     "one_shot_experts_8": Calls("experts", [5, 8], HALVES),
+    "one_shot_fused_2": Calls("fp8 sandwich", [2], HALVES),
+    "one_shot_fused_4": Calls("fp8 sandwich", [3, 4], HALVES),
+    "one_shot_fused_8": Calls("fp8 sandwich", [5, 8], HALVES),
     "one_shot_any_2": Calls("fp8 norm", [2], HALVES),
     "one_shot_any_4": Calls("fp8 norm", [3, 4], HALVES),
     "one_shot_any_8": Calls("fp8 norm", [5, 8], HALVES),

@@ -192,13 +192,13 @@ def test_a_native_kernel_is_right_in_every_legal_form(launched, kernel, dtype):
 
     def example(width):
         torch.manual_seed(width)
-        return tune.example(recipe, 7 if kernel.linear else ROWS, width, random)
+        return tune.example(recipe, 13 if kernel.linear else ROWS, width, random)
 
     def run(width, choice):
         tune.run(norms := example(width), choice)
         return norms
 
-    for width in (128, 256) if kernel.linear else (128, 512, 3072, 5376, 24576):
+    for width in (128, 256, 512) if kernel.linear else (128, 512, 3072, 5376, 24576):
         norms, originals = run(width, tune.Choice(rules.TRITON)), example(width)
         for (_, r), (x, first) in zip(norms, originals, strict=True):
             options = {"round_sum": bool(r.flags & flags.ROUND_SUM), "residual_out": r.residual_out}

@@ -141,7 +141,7 @@ def _definition(k: NativeKernel) -> str:
     grid = "kLinear" if k.linear else "kOverruns" if overruns else "kFlat" if k.flat else "kFits"
     parameters, body = {
         "norm": ("CompactJob", f"norm_one_row<{recipe}, Grid::{grid}>"),
-        "dual": ("TwoJobs", f"dual_norm<{recipe}, Grid::{grid}>"),
+        "dual": ("TwoJobs", f"dual_norm<{recipe}, Grid::{grid}, {k.heads}>"),
         "one_shot": ("OneShotPlan", f"one_shot_all_reduce<{recipe}, {k.senders}>"),
         "push": ("Plan", f"run_collective<{recipe}, PushChannel>"),
         "pull": ("Plan", f"run_collective<{recipe}, PullChannel>"),

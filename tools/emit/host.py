@@ -177,7 +177,7 @@ def _native_kernels() -> Lines:
             *map(mask, (k.recipe.always, k.recipe.maybe, device.fixed_release(k))),
             _set_of(k.releases, RELEASES),
             _dtype_set(k.dtypes),
-            *(k.vectors, k.terms, k.lanes, k.threads, k.senders),
+            *(k.vectors, k.terms, k.lanes, k.threads, k.heads, k.senders),
             *(k.ctas != "many", k.ctas != "one", k.fit != "any", k.fit == "exact", k.flat, k.loops),
             k.linear,
         )

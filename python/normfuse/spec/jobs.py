@@ -86,11 +86,12 @@ def _compact() -> Layout:
         | _all("fp32", "eps inverse_width multiplier weight_offset")
         | _all("strides", "x_strides residual_strides out_strides residual_out_strides")
         | _all("i32", "outers heads")
+        | _all("u32", "high_flags padding")
         | _all("pointer", "quantized scales rstd")
         | _all("strides", "quantized_strides scales_strides rstd_strides")
         | {"scales_column": "i32"}
         | _all("fp32", "static_scale largest")
-        | {"high_flags": "u32", "weight_strides": "strides"}
+        | {"weight_strides": "strides"}
     )
     for row in FORWARD.named:  # in the table's order, so that a stage's fields lie together
         if isinstance(row, Tensor):

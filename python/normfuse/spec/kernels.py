@@ -79,7 +79,11 @@ _DUAL_STAGES = tuple(stage for stage in _PLAIN_STAGES if stage not in _NOT_IN_A_
 
 _SAME_PAIRS = _PAIRS[: len(FLOATS)]
 _HIDDEN = _tiles(1024, 2048, 4096, 8192)
-_HEADS = *_tiles(128, 256, 512), *_ODD[1:]
+_GATE_BACKWARD = (
+    *BACKWARD_TILES[:4],
+    Tile(1, 4096, 512),  # any more would spill
+    *(tile for tile in BACKWARD_TILES if tile.loops),
+)
 _SANDWICH, _EXPERTS, _GATE = ("post_norm", "add", "scale"), ("experts", "add"), ("group", "gate")
 
 RECIPES = (
@@ -98,15 +102,19 @@ RECIPES = (
     Recipe("backward", "backward", (), _PAIRS, BACKWARD_TILES),
     Recipe("weight_gradient", "weight_gradient", (), _FLOATS, (WEIGHT_GRADIENT_TILE,)),
     Recipe("serving_sandwich", "forward", _SANDWICH, _HALF_PAIRS, _HIDDEN, any_weight=False),
-    Recipe("serving_experts", "forward", _EXPERTS, _HALF_PAIRS, _HIDDEN, any_weight=False),
+    Recipe("serving_sandwich_fp8", "forward", (*_SANDWICH, "quantize"), _HALF_PAIRS,
+           _tiles(4096), any_weight=False),
+    Recipe("serving_experts", "forward", _EXPERTS, _HALF_PAIRS, _HIDDEN[1:], any_weight=False),
     Recipe("residual_general", "forward", FAMILIES["residual"], _PAIRS,
-           _tiles(2048, 8192) + _LOOPS, is_general=True),
+           _tiles(8192) + _LOOPS[1:], is_general=True),
     Recipe("serving_gate", "forward", _GATE, _HALVES, _RESIDENT[:-1], any_weight=False),
     Recipe("gate_general", "forward", FAMILIES["gate"], _FLOATS,
-           _tiles(128, 512, 2048, 8192) + _LOOPS, is_general=True),
-    Recipe("gate_backward", "backward", _GATE, _SAME_PAIRS, BACKWARD_TILES),
-    Recipe("rope", "forward", FAMILIES["rotate"], _FLOATS, _HEADS, is_general=True),
-    Recipe("dual_rope", "dual", ("rotate",), _FLOATS, _HEADS[:-2] + _HEADS[-1:]),
+           _tiles(128, 1024, 8192) + _LOOPS[1:], is_general=True),
+    Recipe("gate_backward", "backward", _GATE, _SAME_PAIRS, _GATE_BACKWARD),
+    Recipe("rope", "forward", ("rotate",), _HALVES, _tiles(256)),
+    Recipe("rope_general", "forward", FAMILIES["rotate"], _FLOATS, _LOOPS[1:], is_general=True),
+    Recipe("dual_rope", "dual", ("rotate",), _HALVES, _tiles(128, 256, 512)),
+    Recipe("dual_rope_odd", "dual", ("rotate",), _FLOATS, _ODD[2:]),
     # The two requests of a dual norm may be of different families.
     Recipe("dual_rope_general", "dual", (*_DUAL_STAGES, "rotate"), _FLOATS, _LOOPS[1:],
            is_general=True),
@@ -139,6 +147,9 @@ ROUNDED_ADD = NativeRecipe("rounded_add", _NORM | _SUM, _ROUNDING)
 COMMON = NativeRecipe("common", 0, _NORM | _SUM | _ROUNDING | flags.PASS_THROUGH)
 _OTHER_FAMILIES = sum(STAGE_FLAGS[stage] for stage in OPTIONAL if stage not in FAMILIES["residual"])
 GENERAL = NativeRecipe("general", 0, 2**64 - 1 - _OTHER_FAMILIES)
+_FUSED = sum(STAGE_FLAGS[stage] for stage in FUSIONS) & GENERAL.maybe
+UNFUSED = NativeRecipe("unfused", 0, GENERAL.maybe - _FUSED)
+COMMON_FUSED = NativeRecipe("common_fused", 0, COMMON.maybe | _FUSED)
 
 _POST_SUM = HAS.post_weight | _SUM | flags.ROUND_SUM
 _WEIGHT_OPTIONS = IS_FP32.weight | flags.ROUND_BEFORE_WEIGHT
@@ -163,6 +174,11 @@ GATE_OPTIONS = NativeRecipe(
 ROPE = NativeRecipe("rope", _NORM | HAS.cos_sin, _TABLE_DTYPES)
 ROPE_OPTIONS = NativeRecipe(
     "rope_options", ROPE.always, _TABLE_DTYPES | _PAIRINGS | _WEIGHT_OPTIONS
+)
+ROTATE_BACK = NativeRecipe(
+    "rotate_back",
+    flags.PASS_THROUGH | HAS.out | HAS.cos_sin | HAS.rotate_back,
+    _TABLE_DTYPES | _PAIRINGS,
 )
 
 # When a kernel lets its PDL dependents start. "prefetch" is "start", for rows that come from
@@ -193,6 +209,7 @@ class NativeKernel(NamedTuple):
     lanes: int = 0  # if a tile of a warp takes a row, its lanes
     threads: int = 0  # and then those of a CTA
     linear: bool = False  # its tiles take the rows in turn, so no count of heads leaves any idle
+    heads: int = 1  # of one token, that such a tile takes
     senders: int = 0  # the most ranks of a one-shot kernel
     dtypes: tuple[str, ...] = HALVES
 
@@ -230,14 +247,17 @@ _NARROW = NativeKernel("", "norm", NORM, 1, releases=tuple(RELEASES))
 _SANDWICH_SUM = SANDWICH._replace(name="rounded_sandwich", maybe=flags.ROUND_BEFORE_WEIGHT)
 
 
-def _head(recipe: NativeRecipe, lanes: int, vectors: int = 1, threads: int = 128) -> NativeKernel:
+def _head(
+    recipe: NativeRecipe, lanes: int, vectors: int = 1, heads: int = 1, threads: int = 128
+) -> NativeKernel:
     """With two vectors, a thread holds both halves of each pair that it rotates."""
     rotates = recipe.always & HAS.cos_sin
     name = f"{recipe.name}_{lanes * vectors * VECTOR}" + ("_2" if vectors == 2 else "")
     return _NARROW._replace(
-        name=name + ("" if threads == 128 else f"_t{threads}"), entry="dual" if rotates else "norm", recipe=recipe, vectors=vectors,
-        fit="exact" if rotates and vectors == 2 else "aligned", lanes=lanes, threads=threads,
-        linear=True,
+        name=name + (f"_by_{heads}" if heads > 1 else "") + ("" if threads == 128 else f"_t{threads}"),
+        entry="dual" if rotates else "norm", recipe=recipe,
+        vectors=vectors, fit="exact" if rotates and vectors == 2 else "aligned", lanes=lanes,
+        threads=threads, heads=heads, linear=True,
     )  # fmt: skip
 
 
@@ -256,21 +276,32 @@ NATIVE_KERNELS = (
     NativeKernel("add_fp8", "norm", ADD_FP8, 1, "either", releases=_EARLY),
     NativeKernel("dual", "dual", DUAL, 1, terms=16),
     NativeKernel("dual_128", "dual", DUAL, 1, lanes=16, threads=128),
-    *_local(SANDWICH),
+    *(k._replace(releases=_EARLY) if k.releases == ("sum",) else k for k in _local(SANDWICH)),
     *map(_any_row, (SANDWICH_OPTIONS, POST_NORM, EXPERTS)),
-    *(_head(recipe, 16, 1, threads) for recipe in (GATE, ROPE) for threads in (64, 128, 256)),
-    *(_head(recipe, 8, 2, threads) for recipe in (GATE, ROPE) for threads in (64, 128, 256)),
-    *(_head(recipe, 32) for recipe in (GATE, ROPE)),
-    _head(ROPE, 16, 2),
-    *(_head(recipe, lanes) for recipe in (GATE_OPTIONS, ROPE_OPTIONS) for lanes in (16, 32)),
+    _head(GATE, 16),
+    _head(GATE, 16, threads=256),
+    _head(GATE, 32),
+    _head(GATE_OPTIONS, 16),
+    _head(GATE_OPTIONS, 32, 2),
     *map(_any_row, (GATE, GATE_OPTIONS)),
+    _head(ROPE, 8, 2),
+    _head(ROPE, 8, 2, 2),
+    _head(ROPE, 8, 2, 4),
+    _head(ROPE, 8, 2, 4, 64),
+    _head(ROPE, 16, 1, 2),
+    _head(ROPE, 16, 1, 8),
+    *(_head(r, n, heads=h) for r in (ROPE, ROPE_OPTIONS) for n in (16, 32) for h in (1, 4)),
+    *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
     *_one_shot("one_shot_plain", PLAIN),
     *_one_shot("one_shot_add", ROUNDED_ADD, "start"),
     *_one_shot("one_shot_sandwich", _SANDWICH_SUM, "start"),
     *_one_shot("one_shot_experts", EXPERTS, "start"),
-    *_one_shot("one_shot_any", GENERAL),
+    *_one_shot("one_shot_any", UNFUSED),
+    *_one_shot("one_shot_fused", GENERAL),
     NativeKernel("push_common", "push", COMMON, 2, "either"),
     NativeKernel("pull_common", "pull", COMMON, 2, "either"),
+    NativeKernel("push_fused", "push", COMMON_FUSED, 2, "either"),
+    NativeKernel("pull_fused", "pull", COMMON_FUSED, 2, "either"),
     _routed("push", "push", aligned=True),
     _routed("pull", "pull", aligned=True),
     _routed("push_unaligned", "push", aligned=False),
