@@ -11,8 +11,10 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from peers import cute, triton_peers
+from peers import cute
 from tvm_ffi import libinfo
+
+from normfuse.cli.bench import triton_peers
 
 MODEL_WIDTHS = (2048, 4096, 7168)
 # The widths of each family of kernels: those that the suites of `normfuse bench` time.

@@ -10,12 +10,22 @@ from pathlib import Path
 import torch
 
 from normfuse.cli import info, torchrun
-from normfuse.cli.bench import collectives, gemms, host, local, report
+from normfuse.cli.bench import collectives, gemms, host, local, model_ranks, models, report
 from normfuse.cli.bench.peers import Peers
 from normfuse.cli.bench.timing import Case, Context, Result
 from normfuse.runtime import backends, devices
 
-SUITES = {**local.SUITES, **host.SUITES, **gemms.SUITES, **collectives.SUITES}
+SUITES = {
+    name: suite
+    for module in (local, models, host, gemms, collectives, model_ranks)
+    for name, suite in module.SUITES.items()
+}
+# What `models` stands for. The gate's backward pass is left out, as it waits for torch.compile.
+MODELS = [
+    name
+    for name in (*models.SUITES, "sandwich-gemms", *model_ranks.SUITES)
+    if name != "gate-backward"
+]
 
 
 def _positive(text: str) -> int:
@@ -30,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "suites",
         nargs="*",
         metavar="suite",
-        help=f"of {names}, or all (default: add, or link under torchrun)",
+        help=f"of {names}; or all; or models, for {', '.join(MODELS)} "
+        "(default: add, or link under torchrun)",
     )
     parser.add_argument("--rows", type=_positive, nargs="+", help="in place of a suite's own")
     parser.add_argument("--widths", type=_positive, nargs="+", help="in place of a suite's own")
@@ -54,6 +65,7 @@ def _suites(arguments: argparse.Namespace) -> list[str]:
         raise ValueError("link needs processes: torchrun --nproc-per-node N -m normfuse bench link")
     if names == ["all"]:
         return [name for name in SUITES if name != "link"]
+    names = [each for name in names for each in (MODELS if name == "models" else [name])]
     for name in names:
         if name not in SUITES:
             raise ValueError(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")

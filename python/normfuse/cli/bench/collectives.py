@@ -15,6 +15,7 @@ from normfuse.cli.bench import peer_ranks, verify
 from normfuse.cli.bench.timing import (
     CALLS_PER_GRAPH,
     OURS,
+    UNFUSED,
     Case,
     Context,
     Step,
@@ -67,7 +68,7 @@ def _calls(rows: int) -> int:
     return CALLS_PER_GRAPH if rows <= 64 else 10
 
 
-def _time_ranks(comms: Sequence[Communicator], steps: Sequence[Step], rows: int) -> float:
+def time_ranks(comms: Sequence[Communicator], steps: Sequence[Step], rows: int) -> float:
     microseconds = time_graphs([[step] for step in steps], _calls(rows))
     for comm in comms:
         comm.check()
@@ -121,8 +122,8 @@ def _stream_cases(
                     *(make_steps(context, c, rows, width) for c in comms), strict=True
                 )
                 contenders: list[tuple[str, Callable[[], float]]] = [
-                    (OURS, partial(_time_ranks, comms, fused, rows)),
-                    ("unfused", partial(_time_ranks, comms, unfused, rows)),
+                    (OURS, partial(time_ranks, comms, fused, rows)),
+                    (UNFUSED, partial(time_ranks, comms, unfused, rows)),
                 ]
                 if with_peers:
                     contenders += _peers(context, n, rows, width)

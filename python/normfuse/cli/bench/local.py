@@ -17,6 +17,7 @@ from normfuse.runtime.eager import run_backward
 from normfuse.runtime.request import Backward
 
 Shapes = dict[int, Sequence[int]]
+FEW = "few rows"  # a group of cases
 
 # FlashInfer-Bench's row counts for each width.
 ADD_SHAPES: Shapes = {
@@ -56,7 +57,7 @@ def _copies(context: Context, moved: int, sets: int, is_few: bool) -> list[Calla
     return [partial(kernel, 2048), partial(kernel, 8192)]
 
 
-def _case(
+def make_case(
     context: Context,
     shape: tuple[int, int],
     bytes_per_element: int,
@@ -64,15 +65,17 @@ def _case(
     contenders: Iterable[tuple[str, Callable[..., Any]]],
     check: Callable[..., None] | None = None,
     label: str = "",
+    checks_all: bool = False,
 ) -> Case:
-    """Every contender gets the same buffers. `check` takes a peer's function and a set of them."""
+    """Every contender gets the same buffers. `check` takes a peer's function and a set of them,
+    or with `checks_all` any contender's."""
     rows, width = shape
     moved = rows * width * bytes_per_element
     is_few = rows <= FEW_ROWS or moved < 1 << 20
     sets = [make_buffers() for _ in range(context.buffer_sets(is_few, moved))]
 
     def measure(name: str, function: Callable[..., Any]) -> float:
-        if check and name in PEERS:
+        if check and (checks_all or name in PEERS):
             # Fresh ones: calls in place settle on values that a call hardly changes.
             check(function, *make_buffers())
         return time_steps(context, [partial(function, *buffers) for buffers in sets], is_few)
@@ -81,11 +84,11 @@ def _case(
         (name, partial(measure, name, function)) for name, function in contenders
     ]
     timed += [(COPY, copy) for copy in _copies(context, moved, len(sets), is_few)]
-    group = "few rows" if is_few else "many rows" if rows >= 8000 else "between"
+    group = FEW if is_few else "many rows" if rows >= 8000 else "between"
     return Case(f"{rows} x {width}{label}", group + label, timed)
 
 
-def _torch_contenders(
+def torch_contenders(
     context: Context, function: Callable[..., Any]
 ) -> list[tuple[str, Callable[..., Any]]]:
     if "torch.compile" in context.skipped:  # importing the compiler takes seconds
@@ -109,7 +112,7 @@ def _our_add(x: Tensor, residual: Tensor, weight: Tensor) -> None:
 
 def add_contenders(context: Context, width: int) -> list[tuple[str, Callable[..., Any]]]:
     """Each takes (x, residual, weight), and works in place or returns both results."""
-    return [(OURS, _our_add), *context.peers.add(width), *_torch_contenders(context, _torch_add)]
+    return [(OURS, _our_add), *context.peers.add(width), *torch_contenders(context, _torch_add)]
 
 
 def add(context: Context, usual: Shapes = ADD_SHAPES) -> Iterator[Case]:
@@ -119,7 +122,9 @@ def add(context: Context, usual: Shapes = ADD_SHAPES) -> Iterator[Case]:
         def buffers() -> tuple[Tensor, ...]:
             return *context.random(2, rows, width), weight
 
-        return _case(context, (rows, width), 8, buffers, add_contenders(context, width), verify.add)
+        return make_case(
+            context, (rows, width), 8, buffers, add_contenders(context, width), verify.add
+        )
 
     return (case(*shape) for shape in context.shapes(usual))
 
@@ -140,9 +145,9 @@ def norm(context: Context) -> Iterator[Case]:
         contenders = [
             (OURS, ours),
             *context.peers.norm(width),
-            *_torch_contenders(context, _torch_norm),
+            *torch_contenders(context, _torch_norm),
         ]
-        return _case(context, (rows, width), 4, buffers, contenders, verify.norm)
+        return make_case(context, (rows, width), 4, buffers, contenders, verify.norm)
 
     return (case(*shape) for shape in context.shapes(NORM_SHAPES))
 
@@ -160,7 +165,7 @@ def dual(context: Context) -> Iterator[Case]:
             ("wider half", first),
             ("two calls", lambda: (first(), normfuse.rms_norm(x2, w2, out=y2))),
         ]
-        return _case(context, (rows, width), 4, tuple, contenders)
+        return make_case(context, (rows, width), 4, tuple, contenders)
 
     return (case(*shape) for shape in context.shapes({2048: (1, 7, 18, 32, 64)}))
 
@@ -179,7 +184,7 @@ def qk(context: Context) -> Iterator[Case]:
             return q, k, *weights
 
         contenders = [(OURS, ours), *context.peers.qk(width)]
-        return _case(context, (rows, width), 4 * (32 + 8), buffers, contenders, verify.qk)
+        return make_case(context, (rows, width), 4 * (32 + 8), buffers, contenders, verify.qk)
 
     return (case(*shape) for shape in context.shapes(QK_SHAPES))
 
@@ -203,7 +208,7 @@ def fp8(context: Context) -> Iterator[Case]:
         contenders = [(OURS, ours), *(context.peers.add_fp8() if keeps_y else ())]
         label = " with y" if keeps_y else ""
         moved = 9 if keeps_y else 7
-        return _case(context, (rows, width), moved, buffers, contenders, verify.add_fp8, label)
+        return make_case(context, (rows, width), moved, buffers, contenders, verify.add_fp8, label)
 
     return (
         case(*shape, keeps_y) for keeps_y in (True, False) for shape in context.shapes(FP8_SHAPES)
@@ -223,7 +228,7 @@ def backward(context: Context) -> Iterator[Case]:
             run_backward(Backward(*tensors, d_weight=d_weight, eps=EPS, pdl=True))
 
         contenders = [(OURS, ours), *context.peers.backward(width)]
-        return _case(context, (rows, width), 8, buffers, contenders, verify.backward)
+        return make_case(context, (rows, width), 8, buffers, contenders, verify.backward)
 
     return (
         case(*shape)

@@ -65,3 +65,15 @@ def all_reduces(
         splits = switch if n * rows * (width // 1024) <= 4 * sms // 2 else (False,)
         for function, split, pdl in product(peers.exported("sglang_allreduce"), splits, switch):
             yield SGLANG, partial(_sglang, function, device, n, size, split, pdl)
+
+
+def sglang_fusions(
+    peers: Peers, name: str, device: torch.device, sms: int, n: int, rows: int, width: int
+) -> Iterator[Callable[[], AllReduce]]:
+    """The same for SGLang's all-reduce with a sandwich or with experts, which take more tensors."""
+    # These may use all of an SM's registers for one block, so they get far more room.
+    if n not in (2, 4, 8) or n * rows > sms // 4 or width not in SGLANG_WIDTHS:
+        return
+    splits = (False, True) if n * rows * (width // 1024) <= sms // 2 else (False,)
+    for function, split, pdl in product(peers.exported(name), splits, (False, True)):
+        yield partial(_sglang, function, device, n, rows * width * 2, split, pdl)

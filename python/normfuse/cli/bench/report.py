@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from normfuse.cli.bench.peers import PEERS
-from normfuse.cli.bench.timing import COPY, GEMMS, OURS, Result
+from normfuse.cli.bench.timing import COPY, GEMMS, OURS, PLAIN, Result
 
 
 def _contenders(results: Sequence[Result]) -> list[str]:
@@ -37,6 +37,11 @@ def _ratio_of_means(pairs: Sequence[tuple[float, float]], rivals: str) -> str:
     return f"{ratio} {rivals} (mean of {len(pairs)}: {ours:.2f} against {theirs:.2f})"
 
 
+def _excess(pairs: Sequence[tuple[float, float]], rivals: str) -> str:
+    more = [ours - theirs for ours, theirs in pairs]
+    return f"{fmean(more):+.2f} over {rivals} (mean of {len(more)}; most {max(more):+.2f})"
+
+
 def _summary(results: Sequence[Result]) -> list[str]:
     """For each group, a line for the best of all the peers, and one for each contender."""
     lines = []
@@ -44,10 +49,11 @@ def _summary(results: Sequence[Result]) -> list[str]:
         cases = [result for result in results if result.group == group]
         names = [name for name in _contenders(cases) if name != OURS]
         peers = [name for name in PEERS if name in names]
-        compare = _ratio_of_means if cases[0].suite == GEMMS else _mean_of_ratios
+        compare = _ratio_of_means if cases[0].suite.endswith(GEMMS) else _mean_of_ratios
         for rivals in ([peers] if len(peers) > 1 else []) + [[name] for name in names]:
             if pairs := _pairs(cases, rivals):
-                lines.append(f"{group}: {compare(pairs, ' or '.join(rivals))}")
+                describe = _excess if rivals == [PLAIN] else compare
+                lines.append(f"{group}: {describe(pairs, ' or '.join(rivals))}")
     return lines
 
 

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from normfuse.cli.bench.peers import Peers
 
-OURS, COPY = "normfuse", "copy"
-GEMMS = "gemms"  # the suite whose figures are differences, and so can be zero or less
+OURS, COPY, UNFUSED = "normfuse", "copy", "unfused"
+PLAIN = "plain"  # our call without the fusion that a suite is about
+GEMMS = "gemms"  # ends the name of a suite whose figures are differences, which can be 0 or less
 FEW_ROWS = 170
 CALLS_PER_GRAPH = 200
 REPLAYS = 9

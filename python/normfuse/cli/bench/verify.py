@@ -1,11 +1,13 @@
-"""Checks of a peer's output, so that one which computes nothing cannot win."""
+"""Checks of a contender's output, so that one which computes nothing cannot win."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from normfuse import Experts
 from normfuse.cli.bench.peers import EPS
 
 LAST = slice(-8, None)  # cheap at any size, and the rows that a short grid would miss
@@ -52,6 +54,58 @@ def qk(function: Function, q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Ten
     _expect((q, k), wanted)
 
 
+def sandwich(function: Function, *tensors: Tensor) -> None:
+    x, residual, post_weight, weight = tensors
+    total = _normed(_last(x), post_weight) + _last(residual)
+    _expect(outputs(function(*tensors), (x, residual)), (_normed(total, weight), total))
+
+
+def gate(activate: Function, function: Function, *tensors: Tensor) -> None:
+    x, z, weight, out = tensors
+    wanted = _normed(_last(x), weight) * activate(_last(z))
+    _expect(outputs(function(*tensors), (out,)), (wanted,))
+
+
+def gate_first(group: int, function: Function, *tensors: Tensor) -> None:
+    x, z, weight, out = tensors
+    groups = (_last(x) * functional.silu(_last(z))).unflatten(1, (-1, group))
+    wanted = _normed(groups, weight.view(-1, group)).flatten(1)
+    _expect(outputs(function(*tensors), (out,)), (wanted,))
+
+
+def gate_backward(function: Function, *tensors: Tensor) -> None:
+    """The gradients of x and the gate alone."""
+    d_out, x, z, weight, d_x, d_gate = tensors
+    with torch.enable_grad():
+        inputs = _last(x).requires_grad_(), _last(z).requires_grad_()
+        y = _normed(inputs[0], weight) * functional.silu(inputs[1])
+        wanted = torch.autograd.grad(y, inputs, _last(d_out))
+    _expect(outputs(function(*tensors), (d_x, d_gate)), wanted)
+
+
+def rope(function: Function, *tensors: Tensor) -> None:
+    q, k, q_weight, k_weight, table, positions, _ = tensors
+    turns = torch.complex(*table[positions[LAST], None].chunk(2, -1))
+    wanted = []
+    for heads, weight in (q, q_weight), (k, k_weight):
+        turned = torch.complex(*_normed(_last(heads), weight).chunk(2, -1)) * turns
+        wanted.append(torch.cat([turned.real, turned.imag], -1))
+    _expect((*outputs(function(*tensors), (q,)), k), wanted)
+
+
+def _last_of_source(x: Any) -> Tensor:
+    if not isinstance(x, Experts):
+        return _last(x)
+    routed = (x.rows[x.index[LAST]] * x.gates[LAST, :, None]).sum(1) * x.factor
+    return routed if x.shared is None else routed + _last(x.shared)
+
+
+def experts(function: Function, x: Experts, residual: Tensor, weight: Tensor, out: Tensor) -> None:
+    total = _last_of_source(x) + _last(residual)
+    function(x, residual, weight, out)
+    _expect((out, residual), (_normed(total, weight), total))
+
+
 def add_fp8(function: Function, *tensors: Tensor) -> None:
     """The 16-bit output alone."""
     _, _, y, x, residual, weight = tensors
@@ -71,7 +125,13 @@ def backward(function: Function, *tensors: Tensor) -> None:
 
 def all_reduced(ranks: Sequence[Sequence[Tensor]]) -> None:
     """After the call. Each rank has (x, residual, weight, out, residual_out)."""
-    reduced = torch.stack([_last(x) for x, *_ in ranks]).sum(0)
-    for _, residual, weight, out, residual_out in ranks:
-        total = reduced + _last(residual)
+    all_reduced_sources([(x, residual, None, *rest) for x, residual, *rest in ranks])
+
+
+def all_reduced_sources(ranks: Sequence[Sequence[Any]]) -> None:
+    """The same, with a post_weight or None after the residual, and an x that may be Experts."""
+    reduced = torch.stack([_last_of_source(x) for x, *_ in ranks]).sum(0)
+    for _, residual, post_weight, weight, out, residual_out in ranks:
+        added = reduced if post_weight is None else _normed(reduced, post_weight)
+        total = added + _last(residual)
         _expect((out, residual_out), (_normed(total, weight), total))

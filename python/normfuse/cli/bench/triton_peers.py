@@ -1,4 +1,4 @@
-"""Run SGLang's Triton norms as on an H100, from the zip that export.py writes.
+"""Run SGLang's Triton norms as on an H100, from the zip that tools/peers/build writes.
 
     gated = triton_peers.load("peers.zip", "attention.fla.layernorm_gated")
 
