@@ -13,7 +13,7 @@ import torch
 
 from normfuse import CollectiveError, Communicator
 from normfuse.cli import check, main
-from normfuse.cli.check import collectives, exact, machine
+from normfuse.cli.check import cases, collectives, exact, machine
 from normfuse.runtime import devices
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.request import POSITIONAL, Request, backward_from_ffi
@@ -23,7 +23,7 @@ from oracle import INTEGERS
 
 pytestmark = pytest.mark.alone
 
-TINY = machine.Sizes([torch.bfloat16], [128], [1 / 4], 2, 60, [(3, 128)], [2], (1, 9))
+TINY = machine.Sizes([torch.bfloat16], [128], [1 / 4], 2, 60, [(3, 128)], [2], (1, 9), 2)
 NATIVE_WIDTHS = [128, 512, 2048]  # each native kernel can take one of these
 
 
@@ -64,7 +64,7 @@ def test_working_kernels_pass(run):
 
 def test_the_triton_check_reaches_every_forward_kernel(simulator, run, monkeypatch):
     simulator.executes = False
-    monkeypatch.setattr(check.local.Case, "verify", lambda *arguments, label: None)
+    monkeypatch.setattr(cases.Case, "verify", lambda *arguments, label: None)
     assert run("triton", variant_step=1)[0] == 0
     names = [variant.name for variant in VARIANTS if variant.kernel in ("forward", "dual")]
     assert [launch.name for launch in simulator.launches] == names
@@ -85,9 +85,13 @@ def second(arguments):
     return Request(*arguments[2 + POSITIONAL : 2 + 2 * POSITIONAL])
 
 
+def texts(arguments):
+    return [value for value in arguments if isinstance(value, str)]
+
+
 def forced(arguments):
-    names = [value for value in arguments if isinstance(value, str)]
-    return names[1] if names else ""
+    names = texts(arguments)
+    return names[names.index("kernel") + 1] if "kernel" in names else ""
 
 
 # The check, the FFI function, and what that gets wrong given its arguments.
@@ -104,6 +108,15 @@ BROKEN_KERNELS = [
     ("native", "norm", lambda a: forced(a) == "add_2" and flip(first(a).out, 0)),
     ("batch-invariance", "norm", lambda a: len(a[0]) > 1 and flip(first(a).out, 0)),
     ("fused-norms", "norm", lambda a: first(a).residual is None and flip(first(a).out, 0)),
+    ("sandwich", "norm", lambda a: flip(first(a).out, 1)),
+    ("sandwich", "norm", lambda a: first(a).out is None and flip(first(a).residual_out, 1)),
+    ("sandwich", "norm", lambda a: flip(first(a).values, 1)),
+    ("gate", "norm", lambda a: "gate_first" in texts(a) and flip(first(a).out, 1)),
+    ("rope", "dual_norm", lambda a: flip(second(a).out, 1)),
+    ("experts", "norm", lambda a: flip(first(a).residual_out, 1)),
+    ("fusion-gradients", "backward", lambda a: flip(backward_from_ffi(a).d_gate, 1)),
+    ("batch-invariance", "dual_norm", lambda a: len(a[0]) > 1 and flip(first(a).out, 0)),
+    ("fused-norms", "norm", lambda a: "post_weight" in texts(a) and flip(first(a).out, 0)),
     ("fused-norms", "dual_norm", lambda a: flip(second(a).out, 0)),
 ]
 
@@ -159,7 +172,7 @@ def test_a_broken_channel_fails_and_the_other_passes(run, monkeypatch, name, met
     ("name", "words"),
     [
         ("fused-collectives", "rank 1 of 2 against all_reduce and then the norm, output 0"),
-        ("soak", r"norm of \d x 128 on rank 1: output 0, near element \d+"),
+        ("soak", r"(norm|sandwich) of \d x 128 on rank 1: output 0, near element \d+"),
     ],
 )
 def test_one_wrong_bit_of_a_fused_collective_fails(run, monkeypatch, name, words):

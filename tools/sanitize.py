@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 import normfuse
-from normfuse import Communicator, Fp8
+from normfuse import Communicator, Experts, Fp8
 from normfuse.comm.communicator import TransportName
 
 # Between them these take each of the CUDA kernels, and resident, looping and unaligned tiles.
@@ -44,6 +44,49 @@ def local_norms() -> None:
         torch.autograd.grad(outputs, inputs, [random(rows, width), random(rows, width)])
 
 
+def experts(tokens: int, width: int) -> Experts:
+    """Its choices run from -2 to one past the last row, and none may read outside the rows."""
+    index = (torch.arange(tokens * 8) % 8 - 2).int().view(tokens, 8).cuda()
+    gates = random(tokens, 8, dtype=torch.float32)
+    return Experts(random(5, width), index, gates, random(tokens, width))
+
+
+def fusions() -> None:
+    for rows, width in SHAPES:
+        x, other, weight = random(rows, width), random(rows, width), random(width)
+        normfuse.sandwich_rms_norm(x, other, weight, weight, out=x, residual_out=other)
+        normfuse.gated_rms_norm(x, other, weight)
+        normfuse.add_rms_norm(experts(rows, width), other, weight)
+        if rows > 3:
+            continue
+        group = width // 2 if width % 2 == 0 else width
+        grouped = partial(normfuse.gated_rms_norm, gate_first=True, group_size=group)
+        normfuse.sandwich_rms_norm(x, other, weight, weight, residual_scale=weight[:1])
+        normfuse.sandwich_rms_norm(x, other, weight, None, out=False)
+        normfuse.sandwich_rms_norm(experts(rows, width), other, weight, weight, quant=Fp8("row"))
+        grouped(x, other, weight, quant=Fp8("row"))
+        inputs = [tensor.requires_grad_() for tensor in (x, other, weight)]
+        sandwich, _ = normfuse.sandwich_rms_norm(x, other, weight, weight)
+        for y in sandwich, normfuse.gated_rms_norm(x, other, weight), grouped(x, other, weight):
+            torch.autograd.grad(y, inputs, random(rows, width))
+
+
+def rotations() -> None:
+    """The first token's position and the last one's lie outside the table."""
+    tokens = 5
+    positions = torch.arange(-1, tokens - 1).cuda()
+    for width, rotated in (128, 128), (256, 256), (256, 64), (512, 64), (111, 110), (2305, 64):
+        packed, weight = random(tokens, 5, width), random(width)
+        table = random(tokens - 2, rotated, dtype=torch.float32)
+        rope = partial(normfuse.qk_rms_norm_rope, q_weight=weight, k_weight=weight, cos_sin=table)
+        q, k = packed[:, :3], packed[:, 3:]
+        rope(q, k, positions=positions, q_out=q, k_out=k)
+        axes = (torch.arange(rotated // 2) % 3).cuda()
+        rope(q, k, positions=positions.repeat(3, 1), axes=axes, interleaved=True)
+        inputs = q.clone().requires_grad_(), k.clone().requires_grad_()
+        torch.autograd.grad(rope(*inputs, positions=positions), inputs, (q, k))
+
+
 def calls(comm: Communicator, width: int) -> list[Callable[[], object]]:
     """With every tensor made beforehand: without the cache, an allocation can wait for the GPU."""
     n = comm.world_size
@@ -57,6 +100,11 @@ def calls(comm: Communicator, width: int) -> list[Callable[[], object]]:
         partial(comm.all_reduce, x, out=y),
         partial(comm.all_to_all, x, out=y),
         partial(fused, out=y),
+        partial(fused, out=y, post_weight=weight),
+        partial(
+            comm.all_reduce_rms_norm, experts(n, width), None, weight, out=y, residual_out=total
+        ),
+        partial(comm.reduce_scatter, experts(n, width), out=y[:1]),
         partial(fused, quant=Fp8("row"), out=fp8),
         partial(
             comm.reduce_scatter_rms_norm, x, residual[:1], weight, out=y[:1], residual_out=total[:1]
@@ -95,6 +143,8 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     local_norms()
+    fusions()
+    rotations()
     torch.cuda.synchronize()
     print("Ran the local norms", flush=True)
     for transport in ("native", "iris") if arguments.ranks else ():

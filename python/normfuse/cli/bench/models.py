@@ -26,7 +26,7 @@ Contenders = list[tuple[str, Callable[..., Any]]]
 
 
 def _case(context: Context, *arguments: Any) -> Case:
-    case = local.make_case(context, *arguments, checks_all=True)
+    case = partial(local.make_case, checks_all=True)(context, *arguments)
     turns = TURNS if context.on_gpu and case.group == local.FEW else 1
     return case._replace(contenders=case.contenders * turns)
 

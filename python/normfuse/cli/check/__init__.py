@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from normfuse import CollectiveError
 from normfuse.cli import torchrun
-from normfuse.cli.check import collectives, kernels, local, report
+from normfuse.cli.check import collectives, fusions, kernels, local, report
 from normfuse.cli.check.exact import Mismatch
 from normfuse.cli.check.machine import Machine, NotApplicable
 from normfuse.cli.check.report import Result
@@ -24,6 +24,11 @@ CHECKS: dict[str, Callable[[Machine], str]] = {
     "fp8": local.fp8,
     "backward": local.backward,
     "weight-gradient": local.weight_gradient,
+    "sandwich": fusions.sandwich,
+    "gate": fusions.gate,
+    "rope": fusions.rope,
+    "experts": fusions.experts,
+    "fusion-gradients": fusions.gradients,
     "triton": kernels.triton,
     "native": kernels.native,
     "batch-invariance": local.batch_invariance,

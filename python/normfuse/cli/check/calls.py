@@ -6,15 +6,17 @@ A rank's inputs are views of its pool: [its own x, or what all ranks share][elem
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfuse import Communicator, Fp8, Quantized
-from normfuse.cli.check.local import Case, tensors_in
+from normfuse import Communicator, Experts, Fp8, Quantized
+from normfuse.cli.check.cases import Case, tensors_in
 
-PLAIN = "all_reduce", "reduce_scatter", "all_gather", "all_to_all"
+OF_EXPERTS = "experts' "  # begins the kinds whose x is a sum of experts
+SUMS = "all_reduce", "reduce_scatter"
+PLAIN = *SUMS, "all_gather", "all_to_all", *(OF_EXPERTS + kind for kind in SUMS)
 # Each with the plain collective that it starts with.
 FUSED = {
     "norm": "all_reduce",
@@ -22,7 +24,13 @@ FUSED = {
     "fp8 norm": "all_reduce",
     "scattered norm": "reduce_scatter",
     "dual norm": "all_gather",
+    "first norm": "all_reduce",  # with no residual
+    "sandwich": "all_reduce",
+    "scattered sandwich": "reduce_scatter",
+    OF_EXPERTS + "norm": OF_EXPERTS + "all_reduce",
+    OF_EXPERTS + "scattered norm": OF_EXPERTS + "reduce_scatter",
 }
+TOP_K = 3
 FP8 = Fp8("row")
 
 
@@ -54,6 +62,33 @@ class Call(NamedTuple):
             pool[1, weight : weight + self.width],
         )
 
+    @property
+    def _form(self) -> str:
+        return self.kind.removeprefix(OF_EXPERTS)
+
+    def _post_weight(self, pool: Tensor) -> Tensor:
+        return pool[1].narrow(0, self.starts[0], self.width)
+
+    def _experts(self, pools: Tensor) -> Experts:
+        """Of one pool, or stacked for each of several. Some choices are -1, and some repeat."""
+        (x, shared, gates), rows = self.starts, sum(self.counts)
+
+        def own(start: int, width: int) -> Tensor:
+            return pools[..., 0, start : start + rows * width].unflatten(-1, (rows, width))
+
+        index = torch.arange(x, x + rows * TOP_K, dtype=torch.int32, device=pools.device)
+        index = (index % (rows + 1) - 1).view(rows, TOP_K)
+        return Experts(own(x, self.width), index, own(gates, TOP_K), own(shared, self.width), 0.5)
+
+    def _sent(self, pools: Tensor) -> list[Tensor]:
+        """Each rank's x."""
+        if self._form == self.kind:
+            return [self._inputs(pool)[0] for pool in pools]
+        rows, index, gates, shared, factor = self._experts(pools)
+        assert shared is not None
+        terms = (rows[:, index].float() * gates[..., None]).where(index[..., None] >= 0, 0)
+        return list((sum(terms.unbind(2)) * factor + shared).to(pools.dtype))
+
     def _dual_weights(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         quarter = self.width // 4
         return weight[: 2 * quarter], weight[2 * quarter : 3 * quarter]
@@ -63,7 +98,7 @@ class Call(NamedTuple):
 
     def arriving(self, pools: Tensor, rank: int) -> Tensor:
         """What the plain collective gives, by torch's sums and copies."""
-        kind, xs = self.plain().kind, [self._inputs(pool)[0] for pool in pools]
+        kind, xs = self.plain()._form, self._sent(pools)
         if kind == "all_to_all":
             return torch.cat([x.tensor_split(len(xs))[rank] for x in xs])
         if kind == "all_gather":
@@ -83,14 +118,19 @@ class Call(NamedTuple):
             w1, w2 = self._dual_weights(weight)
             first, second = arrived[:, : len(w1)], arrived[:, len(w1) : len(w1) + len(w2)]
             return [Case(first, None, w1, None, {}), Case(second, None, w2, None, {})]
-        residual = self.own(residual, rank) if self.kind == "scattered norm" else residual
-        return [Case(arrived, residual, weight, FP8 if self.kind == "fp8 norm" else None, {})]
+        if self.kind == "first norm":
+            return [Case(arrived, None, weight, None, {})]
+        residual = self.own(residual, rank) if "scattered" in self.kind else residual
+        options = {"post_weight": self._post_weight(pool)} if "sandwich" in self.kind else {}
+        return [Case(arrived, residual, weight, FP8 if self.kind == "fp8 norm" else None, options)]
 
     def unfused(self, arrived: Tensor, pool: Tensor, rank: int) -> list[Tensor]:
         """The rank's outputs, by the local norms, in the order that `bind` takes them."""
         outs = [t for case in self.norms(arrived, pool, rank) for t in tensors_in(case.run())]
         if self.kind == "sharded norm":
             return [outs[0], self.own(outs[1], rank)]
+        if self.kind == "first norm":
+            return [*outs, arrived]
         return [arrived, *outs] if self.kind in (*PLAIN, "dual norm") else outs
 
     def expected(self, pools: Tensor, rank: int) -> list[Tensor]:
@@ -101,25 +141,29 @@ class Call(NamedTuple):
     ) -> Callable[[], object]:
         (x, residual, weight), counts = self._inputs(pool), self.counts
         own_x, own_residual = self.own(x, comm.rank), self.own(residual, comm.rank)
-        out, last = outs[0], outs[-1]
-        fused = partial(comm.all_reduce_rms_norm, x, weight=weight, out=out, residual_out=last)
+        source: Any = x if self._form == self.kind else self._experts(pool)
+        out, last, post_weight = outs[0], outs[-1], self._post_weight(pool)
+        into: dict[str, Any] = {"weight": weight, "out": out, "residual_out": last}
+        fused = partial(comm.all_reduce_rms_norm, source, **into)
+        scattered = partial(comm.reduce_scatter_rms_norm, source, own_residual, **into)
         w1, w2 = self._dual_weights(weight)
         calls: dict[str, Callable[[], object]] = {
-            "all_reduce": lambda: comm.all_reduce(x, out=out),
-            "reduce_scatter": lambda: comm.reduce_scatter(x, counts=counts, out=out),
+            "all_reduce": lambda: comm.all_reduce(source, out=out),
+            "reduce_scatter": lambda: comm.reduce_scatter(source, counts=counts, out=out),
             "all_gather": lambda: comm.all_gather(own_x, counts=counts, out=out),
             "all_to_all": lambda: comm.all_to_all(x, out=out),
             "norm": lambda: fused(residual),
             "sharded norm": lambda: fused(own_residual, sharded_residual=True, counts=counts),
             "fp8 norm": lambda: fused(residual, quant=FP8, out=Quantized(*outs[:2])),
-            "scattered norm": lambda: comm.reduce_scatter_rms_norm(
-                x, own_residual, weight, counts=counts, out=out, residual_out=last
-            ),
+            "first norm": lambda: fused(None),
+            "sandwich": lambda: fused(residual, post_weight=post_weight),
+            "scattered norm": lambda: scattered(counts=counts),
+            "scattered sandwich": lambda: scattered(counts=counts, post_weight=post_weight),
             "dual norm": lambda: comm.all_gather_dual_rms_norm(
                 own_x, w1, w2, counts=counts, out=out, out1=outs[1], out2=last
             ),
         }
-        return calls[self.kind]
+        return calls[self._form]
 
 
 def draw_call(rng: random.Random, kind: str, rows: int, width: int, n: int, pool: int) -> Call:

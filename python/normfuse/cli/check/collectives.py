@@ -16,8 +16,8 @@ from torch import Tensor
 from normfuse import CollectiveError, Communicator, Quantized
 from normfuse.cli.check import exact
 from normfuse.cli.check.calls import FUSED, PLAIN, Call, draw_call, draw_pools, kinds, lay_out
+from normfuse.cli.check.cases import expect_same_results
 from normfuse.cli.check.exact import Mismatch, expect_same_bits
-from normfuse.cli.check.local import expect_same_results
 from normfuse.cli.check.machine import Machine
 from normfuse.cli.check.ranks import Ranks, Step
 from normfuse.cli.check.soak import Plan, Soak
@@ -120,7 +120,7 @@ def _verify(outcome: Outcome) -> None:
             case.verify(y, label=label)
     elif call.kind == "sharded norm":
         cases[0].verify(outs[0], label=label)
-        total = call.own(exact.norm(*cases[0][:3])[1].value, rank)
+        total = call.own(cases[0].wanted()[1].value, rank)
         exact.expect_rounded(f"{label}its rows of the sum", outs[1], exact.Exact(total))
     else:
         result = Quantized(*outs[:2]) if call.kind == "fp8 norm" else outs[0]

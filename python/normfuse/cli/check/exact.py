@@ -26,11 +26,11 @@ class Exact(NamedTuple):
     slack: Tensor | float = 0.0
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def wide(tensor: Tensor) -> Tensor:
     return tensor.cpu().double()
 
 
-def _rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     largest = torch.finfo(dtype).max  # FP8 saturates, and no other result here comes near
     return value.clamp(-largest, largest).float().to(dtype).double()
 
@@ -46,9 +46,9 @@ def _expect_none(what: str, wrong: Tensor, found: Tensor, wanted: Tensor) -> Non
 
 
 def expect_rounded(what: str, found: Tensor, exact: Exact) -> None:
-    low, high = (_rounded(exact.value + sign * exact.slack, found.dtype) for sign in (-1, 1))
-    wide = _wide(found)
-    _expect_none(what, ~((low <= wide) & (wide <= high)), wide, exact.value)
+    low, high = (rounded(exact.value + sign * exact.slack, found.dtype) for sign in (-1, 1))
+    got = wide(found)
+    _expect_none(what, ~((low <= got) & (got <= high)), got, exact.value)
 
 
 def expect_same_bits(what: str, found: Tensor, wanted: Tensor) -> None:
@@ -57,7 +57,7 @@ def expect_same_bits(what: str, found: Tensor, wanted: Tensor) -> None:
 
 
 def rstd_of(u: Tensor) -> Tensor:
-    return (_wide(u).square().mean(-1, keepdim=True) + EPS).rsqrt()
+    return (wide(u).square().mean(-1, keepdim=True) + EPS).rsqrt()
 
 
 def norm(
@@ -71,22 +71,22 @@ def norm(
     round_before_weight: bool = False,
 ) -> tuple[Exact, Exact]:
     """(y, the sum). The multiplier must be a power of two, so that no product is rounded."""
-    u = total = multiplier * _wide(x) + (0 if residual is None else _wide(residual))
+    u = total = multiplier * wide(x) + (0 if residual is None else wide(residual))
     if round_sum and residual is not None:
-        u = _rounded(total, residual.dtype)
+        u = rounded(total, residual.dtype)
     n = u * rstd_of(u)
     low, high = n * (1 - FP32_NOISE), n * (1 + FP32_NOISE)
     if round_before_weight:  # near a tie, it may go either way
-        low, high = _rounded(low, x.dtype), _rounded(high, x.dtype)
-    factor = _wide(weight) + weight_offset
+        low, high = rounded(low, x.dtype), rounded(high, x.dtype)
+    factor = wide(weight) + weight_offset
     y, spread = (low + high) / 2 * factor, (high - low) / 2 * factor
     return Exact(y, spread.abs() + y.abs() * 2.0**-23), Exact(total)
 
 
 def gradients(d_out: Tensor, d_total: Tensor, total: Tensor, weight: Tensor) -> tuple[Exact, Exact]:
     """Those of the sum and of the weight, each with the noise of terms that may cancel."""
-    rstd, dy, onward = rstd_of(total), _wide(d_out), _wide(d_total)
-    n, dn = _wide(total) * rstd, dy * _wide(weight)
+    rstd, dy, onward = rstd_of(total), wide(d_out), wide(d_total)
+    n, dn = wide(total) * rstd, dy * wide(weight)
     d_sum = rstd * (dn - n * (dn * n).mean(-1, keepdim=True)) + onward
     terms = rstd * (dn.abs() + n.abs() * (dn * n).abs().mean(-1, keepdim=True)) + onward.abs()
     d_weight = Exact((dy * n).sum(0), FP32_NOISE * (dy * n).abs().sum(0))
@@ -97,15 +97,15 @@ def expect_quantized(what: str, found: Quantized, y: Tensor, quant: Fp8) -> None
     """Against the rounded rows y that it stands for."""
     rows, width = y.shape
     size = 128 if isinstance(quant.scale, str) and quant.scale == "block" else width
-    groups = _wide(y).reshape(rows, width // size, size)
+    groups = wide(y).reshape(rows, width // size, size)
     if isinstance(quant.scale, str):
         assert found.scales is not None
         amax = groups.abs().amax(-1).clamp(min=1e-10)
-        scales = _rounded(amax / torch.finfo(found.values.dtype).max, torch.float32)
+        scales = rounded(amax / torch.finfo(found.values.dtype).max, torch.float32)
         if quant.power_of_two:
             scales = scales.log2().ceil().exp2()
         expect_rounded(f"{what}, scales", found.scales, Exact(scales))
     else:
-        scales = _wide(torch.as_tensor(quant.scale, dtype=torch.float32))
+        scales = wide(torch.as_tensor(quant.scale, dtype=torch.float32))
     quotient = (groups / scales.unsqueeze(-1)).reshape(rows, width)
     expect_rounded(f"{what}, values", found.values, Exact(quotient, FP32_NOISE * quotient.abs()))

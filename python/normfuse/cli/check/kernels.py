@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from normfuse import Fp8
-from normfuse.cli.check.local import ROWS, Case, Results, draw, expect_same_results
+from normfuse.cli.check.cases import ROWS, Case, Results, draw, draw_fused, expect_same_results
 from normfuse.cli.check.machine import Machine, NotApplicable
 from normfuse.cli.check.world import NotRun
 from normfuse.ops.options import option_flags
@@ -15,24 +15,35 @@ from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.request import Request, outputs_of, to_ffi
 from normfuse.spec import rules
 from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
-from normfuse.spec.flags import ROUND_SUM
+from normfuse.spec.flags import ROUND_BEFORE_WEIGHT, ROUND_SUM
 from normfuse.spec.kernels import NATIVE_KERNELS, NativeKernel
-from normfuse.spec.operands import HAS
+from normfuse.spec.operands import FORWARD, HAS, IS_FP32, STAGE_FLAGS
+from normfuse.spec.stages import FAMILIES, FUSIONS
 from normfuse.spec.variants import VARIANTS, Variant
 
 CLUSTERS = 1, 2, 4, MAX_CLUSTER
 TRITON = "kernel", rules.TRITON
+FUSION_FLAGS = sum(STAGE_FLAGS[stage] for stage in FUSIONS)
+
+
+def _mixes(always: int, maybe: int) -> list[int]:
+    """A job's flags with all of the optional ones, with none, and with each alternate half."""
+    bits = [1 << bit for bit in range(maybe.bit_length()) if maybe >> bit & 1]
+    return list(dict.fromkeys(always | sum(some) for some in (bits, [], bits[::2], bits[1::2])))
 
 
 def _run(cases: Sequence[Case], *choice: object) -> list[Results]:
     """One norm, or the two of a dual norm, with a choice of kernel in the FFI's named tail."""
     norms, results = [], []
-    for x, residual, weight, quant, options in cases:
-        flags = option_flags(options.get("round_sum", False), False, True)
+    for case in cases:
+        x, residual, weight, quant, options = case
+        operands = dict(options)
+        roundings = (operands.pop(name, False) for name in ("round_sum", "round_before_weight"))
+        flags = option_flags(next(roundings), next(roundings), True)
         total = None if residual is None else torch.empty_like(residual)
-        request, y = with_out(
-            Request(residual, weight, flags=flags), x, x.shape, quant, None, total
-        )
+        request, y = Request(residual, weight, residual_out=total, flags=flags, **operands), None
+        if weight is not None:
+            request, y = with_out(request, x, case.shape, quant, None, total)
         # Or a kernel that wrote nothing would pass, on what the one before left in freed memory.
         for written in outputs_of(request):
             written.fill_(float("nan"))
@@ -43,13 +54,38 @@ def _run(cases: Sequence[Case], *choice: object) -> list[Results]:
     return results
 
 
-def _cases_for(machine: Machine, variant: Variant) -> list[Case]:
+def _fused_cases(machine: Machine, variant: Variant, width: int, turn: int) -> list[Case]:
+    """Between them they have all its stages, which in a dual norm may be of two families."""
+    cases, stages = [], [s for s in variant.stages if machine.has_fp8 or s != "quantize"]
+    families = sorted(FAMILIES.values(), key=lambda own: not set(own) & set(stages) & set(FUSIONS))
+    for _ in range(2 if variant.kernel == "dual" else 1):
+        family = next(own for own in families if set(own) & set(stages))
+        asked = [stage for stage in stages if stage in family]
+        stages = [stage for stage in stages if stage not in family] or stages
+        # A stage's first operand is the one that turns it on.
+        always = sum(next(r.given_flag for r in FORWARD.rows if r.stage == s) for s in asked)
+        always |= HAS.weight | (IS_FP32.weight if variant.any_weight else 0)
+        always |= IS_FP32.residual if variant.residual == "fp32" else 0
+        maybe = ROUND_BEFORE_WEIGHT | sum(STAGE_FLAGS[s] for s in asked) & FUSION_FLAGS
+        maybe &= ~(always if variant.any_weight else always | IS_FP32.post_weight)
+        mixes = _mixes(always, maybe)
+        # A row's scale would span its groups, and so take a second kernel.
+        quant = Fp8(0.01 if "group" in asked else "row", keep_unquantized=True)
+        flags, dtype = mixes[turn % len(mixes)], DTYPES[variant.dtype]
+        fp8 = quant if "quantize" in asked else None
+        cases.append(draw_fused(machine, (ROWS, width), dtype, flags, fp8, whole=False))
+    return cases
+
+
+def _cases_for(machine: Machine, variant: Variant, turn: int) -> list[Case]:
     """A call for which no earlier variant in the table will do."""
     tile = variant.tile
     width = tile.columns - (not tile.aligned)
     if tile.loops:
         resident = (v.tile for v in VARIANTS if not v.tile.loops)
         width = max(t.columns for t in resident if t.aligned) + (VECTOR if tile.aligned else 1)
+    if set(variant.stages) & set(FUSIONS):
+        return _fused_cases(machine, variant, width, turn)
     dtypes = (
         DTYPES[variant.dtype],
         DTYPES[variant.residual] if variant.residual else None,
@@ -70,27 +106,43 @@ def triton(machine: Machine) -> str:
         and (machine.has_fp8 or variant.is_general or "quantize" not in variant.stages)
     ]
     chosen = every[:: machine.sizes.variant_step]
-    for variant in chosen:
-        cases = _cases_for(machine, variant)
+    for turn, variant in enumerate(chosen):
+        cases = _cases_for(machine, variant, turn)
         results = _run(cases, *(TRITON if machine.backend == "aot" else ()))
         for case, result in zip(cases, results, strict=True):
             case.verify(*result, label=f"{variant.name}, ")
     return f"{len(chosen)} of the {len(every)} forward kernels against fp64"
 
 
+def _native_cases(
+    machine: Machine, kernel: NativeKernel, dtype: torch.dtype, width: int, turn: int
+) -> list[Case]:
+    (_, always, maybe), shape = kernel.recipe, (ROWS, width)
+    needs, count = always | maybe, 2 if kernel.entry == "dual" else 1
+    quant = Fp8(keep_unquantized=True) if needs & HAS.quantized and machine.has_fp8 else None
+    if not needs & FUSION_FLAGS:
+        residual = dtype if needs & HAS.residual else None
+        options = {"round_sum": True} if maybe & ROUND_SUM else {}
+        return [draw(machine, shape, dtype, residual, None, quant, **options) for _ in range(count)]
+    mixes = _mixes(always, maybe)
+    flags, whole = mixes[turn % len(mixes)], kernel.fit == "exact" or turn % 2 == 0
+    return [draw_fused(machine, shape, dtype, flags, quant, whole) for _ in range(count)]
+
+
+def _native_widths(machine: Machine, kernel: NativeKernel) -> list[int]:
+    """A fusion's kernel for one head has few widths to try, so it takes each mix at its own."""
+    _, always, maybe = kernel.recipe
+    if kernel.lanes and (always | maybe) & FUSION_FLAGS:
+        return [kernel.lanes * kernel.vectors * VECTOR] * len(_mixes(always, maybe))
+    return [width for width in machine.sizes.widths if width % SCALE_BLOCK == 0]
+
+
 def _native_forms(machine: Machine, kernel: NativeKernel, dtype: torch.dtype) -> int:
     """Check each width and cluster that the kernel can serve, and return how many there were."""
-    needs, forms = kernel.recipe.always | kernel.recipe.maybe, 0
-    quant = Fp8(keep_unquantized=True) if needs & HAS.quantized else None
-    residual = dtype if needs & HAS.residual else None
-    options = {"round_sum": True} if kernel.recipe.maybe & ROUND_SUM else {}
     clusters = CLUSTERS if machine.has_clusters and kernel.ctas != "one" else (1,)
-    for width in (width for width in machine.sizes.widths if width % SCALE_BLOCK == 0):
-        count = 2 if kernel.entry == "dual" else 1
-        cases = [
-            draw(machine, (ROWS, width), dtype, residual, None, quant, **options)
-            for _ in range(count)
-        ]
+    forms = 0
+    for turn, width in enumerate(_native_widths(machine, kernel)):
+        cases = _native_cases(machine, kernel, dtype, width, turn)
         tritons: list[Results] = []
         for index, cluster in enumerate(clusters):
             release = kernel.releases[index % len(kernel.releases)]

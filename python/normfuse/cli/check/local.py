@@ -1,87 +1,19 @@
 """The checks of one GPU's own kernels. Each raises Mismatch, or returns what it covered."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import product
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import normfuse
 from normfuse import Fp8, Quantized
-from normfuse.cli.check import exact
-from normfuse.cli.check.exact import expect_rounded, expect_same_bits
+from normfuse.cli.check import exact, fusions
+from normfuse.cli.check.cases import ROWS, Case, draw, expect_same_results, tensors_in
+from normfuse.cli.check.exact import expect_rounded
 from normfuse.cli.check.machine import Machine, NotApplicable
-from normfuse.runtime.devices import DTYPE_NAMES
 
-ROWS = 3
 EVERY_OPTION = {"multiplier": 0.5, "weight_offset": 1.0, "round_before_weight": True}
-
-Results = tuple[Tensor | Quantized, Tensor | None]  # y, and the sum
-
-
-class Case(NamedTuple):
-    """One norm's arguments."""
-
-    x: Tensor
-    residual: Tensor | None
-    weight: Tensor
-    quant: Fp8 | None
-    options: dict[str, Any]
-
-    def __str__(self) -> str:
-        tensors = zip(("x", "residual", "weight"), self[:3], strict=True)
-        words = [f"{name} {DTYPE_NAMES[t.dtype]}" for name, t in tensors if t is not None]
-        words += [f"{name}={value}" for name, value in self.options.items()]
-        words += [] if self.quant is None else [f"FP8 scale {self.quant.scale}"]
-        return f"{len(self.x)} x {self.x.shape[1]} ({', '.join(words)})"
-
-    def run(self) -> Results:
-        x, residual, weight, quant, options = self
-        if residual is None:
-            return normfuse.rms_norm(x, weight, quant=quant, **options), None
-        return normfuse.add_rms_norm(x, residual, weight, quant=quant, **options)
-
-    def rows(self, index: Tensor | slice) -> "Case":
-        residual = None if self.residual is None else self.residual[index]
-        return self._replace(x=self.x[index], residual=residual)
-
-    def verify(self, y: Tensor | Quantized, total: Tensor | None = None, label: str = "") -> None:
-        what = f"{label}{self}"
-        wanted_y, wanted_total = exact.norm(*self[:3], **self.options)
-        if total is not None:
-            expect_rounded(f"{what}, the sum", total, wanted_total)
-        rounded = y.unquantized if isinstance(y, Quantized) else y
-        if rounded is None:  # FP8 is defined on the rounded y, so this call has to give that
-            rounded = tensors_in(self._replace(quant=None).run())[0]
-        expect_rounded(f"{what}, y", rounded, wanted_y)
-        if isinstance(y, Quantized) and self.quant is not None:
-            exact.expect_quantized(what, y, rounded, self.quant)
-
-
-def draw(
-    machine: Machine,
-    shape: tuple[int, int],
-    dtype: torch.dtype,
-    residual: torch.dtype | None = None,
-    weight: torch.dtype | None = None,
-    quant: Fp8 | None = None,
-    **options: Any,
-) -> Case:
-    """The arguments after `shape` that are named for tensors give their dtypes."""
-    added = None if residual is None else machine.random(residual, *shape)
-    factors = machine.random(weight or dtype, shape[1])
-    return Case(machine.random(dtype, *shape), added, factors, quant, options)
-
-
-def tensors_in(results: Sequence[Tensor | Quantized | None]) -> list[Tensor]:
-    parts = (one if isinstance(one, Quantized) else (one,) for one in results)
-    return [tensor for part in parts for tensor in part if tensor is not None]
-
-
-def expect_same_results(what: str, found: Sequence[Any], wanted: Sequence[Any]) -> None:
-    for index, pair in enumerate(zip(tensors_in(found), tensors_in(wanted), strict=True)):
-        expect_same_bits(f"{what}, output {index}", *pair)
 
 
 def _kinds(machine: Machine) -> list[tuple[torch.dtype, int]]:
@@ -150,7 +82,7 @@ def _gradients(machine: Machine, of_weight: bool) -> str:
         cases += [draw(machine, (ROWS, width), dtype, torch.float32, torch.float32)]
     for case in cases:
         d_out, saved, weight = case[:3]
-        assert saved is not None
+        assert saved is not None and weight is not None
         d_total = machine.random(saved.dtype, *saved.shape)
         rstd = exact.rstd_of(saved)[:, 0].float().to(machine.device)
         wanted_sum, wanted_weight = exact.gradients(d_out, d_total, saved, weight)
@@ -184,7 +116,7 @@ def batch_invariance(machine: Machine) -> str:
         cases = [added, added._replace(residual=None), added._replace(options={"round_sum": True})]
         if machine.has_fp8:
             cases.append(added._replace(quant=Fp8("row" if width % 128 else "block")))
-        for case in cases:
+        for case in cases + fusions.for_batches(machine, distinct, width, dtype):
             by_row = [tensors_in(case.rows(slice(i, i + 1)).run()) for i in range(distinct)]
             # As bytes, since torch can neither join nor index FP8 on every device.
             alone = [
@@ -219,4 +151,7 @@ def fused_norms(machine: Machine) -> str:
     for first, second in pairs:
         each = first.run()[0], second.run()[0]
         expect_same_results(f"a dual norm of {first} against two", _run_dual(first, second), each)
-    return f"{len(cases) + len(pairs)} fused calls have the bits of their parts"
+    others = list(fusions.with_their_parts(machine))
+    for case, parts, results in others:
+        expect_same_results(f"{case} against {parts}", case.run(), results)
+    return f"{len(cases) + len(pairs) + len(others)} fused calls have the bits of their parts"

@@ -26,6 +26,7 @@ class Sizes(NamedTuple):
     collective_shapes: Sequence[tuple[int, int]] = (1, 4096), (7, 111), (3, 7168), (37, 1024)
     local_ranks: Sequence[int] = 2, 4, 8
     soak_programs: tuple[int, int] = 4, 32  # how many, and the calls in each
+    heads: int = 11  # that rotate: three tokens of them fill more than a block
 
 
 # On the jit backend each kernel takes a second or more to compile.
