@@ -351,7 +351,7 @@ def test_under_torchrun_one_ranks_faults_are_reported_and_fail_every_rank(tmp_pa
         ("pull", "FAILED", "[rank 1] ZeroDivisionError"),
         ("pull", "NOT RUN", "[rank 0] rank 1 stopped early"),
         ("soak", "FAILED", "[rank 0] on another rank"),
-        ("soak", "FAILED", "[rank 1] all_reduce of"),
+        ("soak", "FAILED", ("[rank 1] all_reduce of", "[rank 1] experts' all_reduce of")),
         ("lost-peer", "ok", "rank 1 was named"),
     ]
     for found, wanted in zip(lines_of(report), expected, strict=True):

@@ -74,7 +74,7 @@ class Call(NamedTuple):
         (x, shared, gates), rows = self.starts, sum(self.counts)
 
         def own(start: int, width: int) -> Tensor:
-            return pools[..., 0, start : start + rows * width].unflatten(-1, (rows, width))
+            return torch.unflatten(pools[..., 0, start : start + rows * width], -1, (rows, width))
 
         index = torch.arange(x, x + rows * TOP_K, dtype=torch.int32, device=pools.device)
         index = (index % (rows + 1) - 1).view(rows, TOP_K)

@@ -62,8 +62,8 @@ class Case(NamedTuple):
             x = Experts(x, *choices, o.pop("expert_shared", None), o.pop("expert_factor", 1.0))
         if "cos_sin" in o:  # the last head is k
             y = torch.empty_like(x)
-            outs = {"q_out": y[:, :-1], "k_out": y[:, -1:]}
-            normfuse.qk_rms_norm_rope(x[:, :-1], x[:, -1:], weight, weight, **outs, **o)
+            o |= {"q_out": y[:, :-1], "k_out": y[:, -1:]}
+            normfuse.qk_rms_norm_rope(x[:, :-1], x[:, -1:], weight, weight, **o)
             return y, None
         if "gate" in o:
             o["activation"] = "sigmoid" if o.pop("sigmoid", False) else "silu"

@@ -41,7 +41,7 @@ def _normed(u: Exact, weight: Tensor | None, eps: float, dtype: torch.dtype, o: 
     group = o.get("group_size") or width
 
     def group_mean(terms: Tensor) -> Tensor:
-        return terms.unflatten(-1, (-1, group)).mean(-1).repeat_interleave(group, -1)
+        return torch.repeat_interleave(terms.unflatten(-1, (-1, group)).mean(-1), group, -1)
 
     squares = group_mean(u.value.square()) + eps
     doubt = group_mean((_size(u) + u.slack) * u.slack) / squares.detach()
