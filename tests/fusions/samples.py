@@ -42,7 +42,9 @@ def spread(tensor):
 def assert_same_results(actual, expected):
     for found, wanted in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert (found is None) == (wanted is None)
-        if wanted is not None:
+        if wanted is not None and wanted.dtype == torch.int64:
+            assert found.equal(wanted)
+        elif wanted is not None:
             assert_same_bits(found, wanted)
 
 

@@ -79,10 +79,11 @@ def test_a_rank_may_have_no_rows(device):
     assert x.isnan().sum(1).tolist() == [0, 1152]
 
 
-@pytest.mark.parametrize("width", [1152, 2051])
-def test_it_stands_for_its_sum_in_every_call(device, width):
-    experts = make(width, device)
-    x, (residual, weights) = checked_sum(experts), randn(2, 2, width, device=device)
+@pytest.mark.parametrize(("width", "tokens"), [(1152, 2), (2051, 1)])
+def test_it_stands_for_its_sum_in_every_call(device, width, tokens):
+    experts = make(width, device, k=2, tokens=tokens)
+    x, weights = checked_sum(experts), randn(2, width, device=device)
+    residual = torch.randn_like(x)
     options = {"multiplier": 0.3, "weight_offset": 1.0, "round_sum": True}
     for call in (
         lambda x: add_rms_norm(x, residual, weights[0], 0.1, **options),

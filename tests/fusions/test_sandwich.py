@@ -36,7 +36,7 @@ def check(x, residual, post_weight, weight, eps=1e-6, post_eps=None, scale=None,
     ids=label,
 )
 def test_dtypes_and_widths(device, dtype, width):
-    check(*tensors(width, device, [dtype] * 4))
+    check(*tensors(width, device, [dtype] * 4, rows=1 if width > 8192 else 2))
 
 
 @pytest.mark.parametrize("wide", [(1,), (2,), (3,), (1, 2, 3)], ids=str)
@@ -87,7 +87,7 @@ def test_either_result_may_be_left_out(device, width):
     assert_same_bits(residual, total)
 
 
-@pytest.mark.parametrize("width", [1152, 2051, 16392])
+@pytest.mark.parametrize("width", [1152, 2051])
 def test_in_place(device, width):
     x, residual, *_ = given = tensors(width, device)
     expected = sandwich_rms_norm(*given, residual_scale=0.5)

@@ -126,6 +126,30 @@ def test_each_call_launches_its_tensors_on_the_hosts_stream(steps, step, launche
     )
 
 
+@pytest.mark.parametrize(
+    ("step", "tensors"),
+    [
+        ("sandwich", "x residual post_weight residual_scale weight out residual_out"),
+        ("gate", "x gate weight out"),
+        ("gate_backward", "x gate weight d_out d_x d_gate"),
+        ("rope", "q k q_weight k_weight cos_sin positions axes"),
+        ("experts", "rows index gates shared residual weight out residual_out"),
+    ],
+)
+def test_each_fusion_is_one_launch_with_all_its_tensors(steps, step, tensors):
+    launches = [set(event.partition(" on 77: ")[2].split()) for event in steps[step]]
+    assert launches == [set(tensors.split())], steps[step]
+
+
+def test_a_fusions_numbers_reach_the_library(steps):
+    assert steps["bad post_eps"] == [
+        "ValueError: post_eps is -1, but must be finite and not negative"
+    ]
+    assert steps["bad group_size"] == [
+        "ValueError: group_size is 100, but must divide the width, which is 256"
+    ]
+
+
 def test_the_host_can_ask_which_gpus_have_kernels(steps):
     assert steps["has_kernels"] == ["1 0"]
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from normfuse.runtime.expect import expect_tensor
+from normfuse.runtime.expect import expect_number, expect_tensor
 from normfuse.runtime.request import Request
 
 
@@ -34,5 +34,5 @@ def with_source(x: Any, request: Request) -> tuple[Tensor, Request]:
         expert_index=expect_tensor("expert_index", x.index),
         expert_gates=expect_tensor("expert_gates", x.gates),
         expert_shared=x.shared,
-        expert_factor=x.factor,
+        expert_factor=expect_number("expert_factor", x.factor),
     )

@@ -1,7 +1,5 @@
 """The norms of attention's queries and keys, and their rotary embedding, in one launch."""
 
-import re
-
 import torch
 from torch import Tensor
 
@@ -9,20 +7,10 @@ from normfuse._torch import mark_written, needs_operator
 from normfuse.ops import general
 from normfuse.ops.general import Asked
 from normfuse.ops.options import option_flags
+from normfuse.runtime.checks import name_as_rope
 from normfuse.runtime.eager import new_like, run_flat
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import Request
-
-# The call is a dual norm, whose errors number its arguments.
-_OWN_NAMES = {
-    "x1": "q", "weight1": "q_weight", "out1": "q_out",
-    "x2": "k", "weight2": "k_weight", "out2": "k_out",
-}  # fmt: skip
-_NUMBERED = re.compile(r"\b(x|weight|out|eps|cos_sin|positions|axes)[12]\b")
-
-
-def in_own_names(message: str) -> str:
-    return _NUMBERED.sub(lambda name: _OWN_NAMES.get(name[0], name[1]), message)
 
 
 def qk_rms_norm_rope(
@@ -78,7 +66,7 @@ def qk_rms_norm_rope(
         run_flat(arguments, 2)
     except (TypeError, ValueError) as error:
         if not torch.compiler.is_dynamo_compiling():
-            error.args = (in_own_names(str(error)),)
+            name_as_rope(error)
         raise
     mark_written(results)
     return results

@@ -9,7 +9,7 @@ from torch import Tensor
 from normfuse.ops.options import read_group_size
 from normfuse.ops.outputs import Fp8, with_out
 from normfuse.runtime import backends, checks, devices
-from normfuse.runtime.expect import expect_absent, expect_device
+from normfuse.runtime.expect import expect_absent, expect_device, expect_integer
 from normfuse.runtime.request import Request
 
 Fusion = Literal["sandwich", "gate", "rope", "experts"]
@@ -24,6 +24,14 @@ class Support:
 
     def __bool__(self) -> bool:
         return self.backend is not None
+
+
+def _read_rotary_width(rotary_width: int | None, width: int) -> int:
+    rotary_width = width if rotary_width is None else rotary_width
+    expect_integer("rotary_width", rotary_width, 0, width)
+    if rotary_width % 2:
+        raise ValueError(f"rotary_width is {rotary_width}, but must be even")
+    return rotary_width
 
 
 def supports(
@@ -54,7 +62,12 @@ def supports(
         choice = backends.choose(device)
         x = stand_in(dtype, 1, width)
         weight, one = stand_in(weight_dtype, width), stand_in(torch.int32, 1, 1)
-        table = stand_in(torch.float32, 1, width if rotary_width is None else rotary_width)
+        if fusion == "rope":
+            expect_absent("quant", quant, 'when fusion is "rope"')
+            rotary_width = _read_rotary_width(rotary_width, width)
+        else:
+            expect_absent("rotary_width", rotary_width, 'unless fusion is "rope"')
+        table = stand_in(torch.float32, 1, rotary_width or 0)
         operands = {
             None: {},
             "sandwich": {"post_weight": weight},
@@ -65,8 +78,6 @@ def supports(
         if fusion not in operands:
             names = ", ".join(filter(None, operands))
             raise ValueError(f"fusion is {fusion!r}, but must be None or one of {names}")
-        if fusion != "rope":
-            expect_absent("rotary_width", rotary_width, 'unless fusion is "rope"')
         adds = residual_dtype is not None or (fusion not in ("gate", "rope") and not group_size)
         request = Request(
             stand_in(residual_dtype, 1, width) if adds else None, weight, **operands[fusion],

@@ -1,5 +1,6 @@
 """The checks of a whole call. csrc/norm/request.cc raises the same errors, word for word."""
 
+import re
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -36,6 +37,17 @@ from normfuse.spec import flags, formats
 from normfuse.spec.constants import POSITION_AXES
 from normfuse.spec.operands import BACKWARD, FORWARD
 from normfuse.spec.table import Function, Table
+
+_ROPE_NAMES = {
+    "x1": "q", "weight1": "q_weight", "out1": "q_out",
+    "x2": "k", "weight2": "k_weight", "out2": "k_out",
+}  # fmt: skip
+_NUMBERED = r"\b(x|weight|out|eps|cos_sin|positions|axes)[12]\b"
+
+
+def name_as_rope(error: Exception) -> None:
+    """qk_rms_norm_rope runs as a dual norm, whose errors number its arguments."""
+    error.args = (re.sub(_NUMBERED, lambda name: _ROPE_NAMES.get(name[0], name[1]), str(error)),)
 
 
 def read_request(x: Tensor, r: Request, suffix: str, allowed: int, is_real: bool = True) -> Request:

@@ -58,6 +58,8 @@ def _save_sandwich(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     ctx.save_for_backward(x, residual if learns_scale else None, post_weight, weight, scale, total)
     if not normalizes:
         ctx.mark_non_differentiable(output[0])
+    elif not (learns_scale or any(t.requires_grad for t in (x, residual, post_weight))):
+        ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
 

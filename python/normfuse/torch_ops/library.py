@@ -85,7 +85,12 @@ def define(schema: str, real: Any, fake: Any) -> Any:
 
 
 def check_fakes(*norms: Norm) -> None:
-    checks.check_norms(norms, is_real=False)
+    try:
+        checks.check_norms(norms, is_real=False)
+    except (TypeError, ValueError) as error:
+        if len(norms) == 2 and all(request.cos_sin is not None for _, request in norms):
+            checks.name_as_rope(error)  # the compiler wraps it before the function could
+        raise
 
 
 def check_fake_backward(b: Backward) -> None:

@@ -60,6 +60,53 @@ void step(const char* name, Work work) {
   std::puts("");
 }
 
+#ifndef RELEASED_HEADERS
+void fusions(const DLTensor& x, const normfuse::Norm& plain, const normfuse::Norm& add) {
+  using namespace normfuse;
+  constexpr DLDataType kInt32 = {kDLInt, 32, 1};
+  Norm sandwich = add, gated = plain, experts = add, q, k;
+  sandwich.post_weight = make("post_weight", {256});
+  sandwich.residual_scale = make("residual_scale", {1}, kFloat32);
+  step("sandwich", [&] { norm(kStream, x, sandwich); });
+  sandwich.post_eps = -1;
+  step("bad post_eps", [&] { norm(kStream, x, sandwich); });
+
+  gated.gate = make("gate", {4, 256});
+  gated.gate_first = gated.sigmoid = true;
+  gated.group_size = 128;
+  step("gate", [&] { norm(kStream, x, gated); });
+  step("gate_backward", [&] {
+    Gradients g;
+    g.weight = gated.weight;
+    g.gate = gated.gate;
+    g.gate_first = g.sigmoid = true;
+    g.group_size = gated.group_size;
+    g.d_x = make("d_x", {4, 256});
+    g.d_gate = make("d_gate", {4, 256});
+    norm_backward(kStream, *make("d_out", {4, 256}), x, g);
+  });
+  gated.group_size = 100;
+  step("bad group_size", [&] { norm(kStream, x, gated); });
+
+  q.cos_sin = make("cos_sin", {16, 64}, kFloat32);
+  q.positions = make("positions", {3, 4}, kInt32);
+  q.axes = make("axes", {32}, kInt32);
+  q.interleaved = true;
+  k = q;
+  q.weight = make("q_weight", {128});
+  k.weight = make("k_weight", {128});
+  q.out = make("q", {4, 8, 128});
+  k.out = make("k", {4, 2, 128});
+  step("rope", [&] { dual_norm(kStream, *q.out, q, *k.out, k); });
+
+  experts.expert_index = make("index", {4, 2}, kInt32);
+  experts.expert_gates = make("gates", {4, 2}, kFloat32);
+  experts.expert_shared = make("shared", {4, 256});
+  experts.expert_factor = 2.5;
+  step("experts", [&] { norm(kStream, *make("rows", {9, 256}), experts); });
+}
+#endif
+
 }  // namespace
 
 extern "C" void mock_on_launch(int (*)(const Launch*));
@@ -148,5 +195,6 @@ int main() {
   });
   other.abort();
   step("aborted", [&] { other.check(); });
+  fusions(x, plain, add);
 #endif
 }
