@@ -23,12 +23,15 @@ from normfuse.runtime.expect import (
     expect_tensor,
 )
 from normfuse.spec.constants import MAX_WIDTH
+from normfuse.spec.operands import BACKWARD, FORWARD
 from normfuse.spec.stages import FAMILIES
 from normfuse.spec.table import Function, Operand, Scalar, Table
 from normfuse.spec.table import Tensor as Row
 
 FP32_MAX = torch.finfo(torch.float32).max
 REFUSALS = {"dual": "in a dual norm", "collective": "in a collective"}
+# Taken now, since torch.compile cannot trace the first use of a cached property.
+_READING_ORDER = {table.name: table.in_reading_order for table in (FORWARD, BACKWARD)}
 
 
 def given(table: Table, r: Any) -> list[tuple[Row, Tensor]]:
@@ -54,7 +57,7 @@ def _read_scalar(row: Scalar, value: Any, suffix: str) -> Any:
 def read_operands(table: Table, r: Any, suffix: str = "", is_real: bool = False) -> Any:
     """Check each argument's type, as the FFI does in reading it. Returns r with plain scalars."""
     converted = {}
-    for row in table.in_reading_order:
+    for row in _READING_ORDER[table.name]:
         value = getattr(r, row.name)
         if not isinstance(row, Row):
             if row.domain == "count" or type(value) is not type(row.default):
