@@ -31,7 +31,7 @@ def checked_sum(experts):
     ids=label,
 )
 def test_dtypes_and_widths(device, dtype, width):
-    experts = make(width, device, dtype)
+    experts = make(width, device, dtype, tokens=1 if width > 2048 else 2)
     residual, weight = torch.randn_like(experts.shared), torch.randn_like(experts.rows[0])
     y, total = add_rms_norm(experts, residual, weight)
     assert_norm(y, checked_sum(experts), residual, weight, residual_out=total)

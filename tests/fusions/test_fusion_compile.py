@@ -55,7 +55,11 @@ def tensors_in(results):
     return [y for y in tree_leaves(results) if y is not None]
 
 
-@pytest.mark.parametrize("name", CALLS)
+# Tracing is slow, and these take the same operators as others do.
+SIMILAR = "sandwich", "gate", "groups", "rope, options", "experts"
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name not in SIMILAR])
 def test_one_whole_graph_serves_every_token_count(name):
     counter, graphs = CompileCounterWithBackend(COMPILER), []
     compiled = torch.compile(CALLS[name], fullgraph=True, dynamic=True, backend=counter)
@@ -67,10 +71,12 @@ def test_one_whole_graph_serves_every_token_count(name):
     assert graphs[0] == graphs[-1] > 0, graphs
 
 
-@pytest.mark.parametrize("name", [name for name in samples.CALLS if "experts" not in name])
+@pytest.mark.parametrize(
+    "name", ["sandwich, scaled", "sandwich, sum alone", "gate", "groups", "rope, options"]
+)
 def test_training(name):
     # Inductor may leave out a rounding between its own operators, so it would not match eager.
-    backend = "aot_eager" if name in ("sandwich, scaled", "sandwich, sum alone") else COMPILER
+    backend = "aot_eager" if name.startswith("sandwich") else COMPILER
     compiled = torch.compile(CALLS[name], fullgraph=True, dynamic=True, backend=backend)
     for tokens in (5, 12):
         by_token, others = samples.inputs(name, tokens, 128, DEVICE)

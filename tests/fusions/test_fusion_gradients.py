@@ -93,8 +93,8 @@ def test_the_gate(device, dtype, width, activation, gate_first):
 
 
 @pytest.mark.parametrize(("width", "gate_first"), [(1027, False), (1027, True), (8200, True)])
-def test_a_gate_too_wide_for_one_tile(device, width, gate_first):
-    check_gate(*gate_leaves(width, device, rows=1), gate_first=gate_first)
+def test_a_gate_too_wide_for_one_tile(use_backend, width, gate_first):
+    check_gate(*gate_leaves(width, use_backend("aot"), rows=1), gate_first=gate_first)
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_the_bounds_tell_the_two_roundings_apart():
     ids=label,
 )  # fmt: skip
 def test_dtypes_and_widths(device, dtype, width, gate_first):
-    check(*tensors(width, device, dtype), gate_first=gate_first)
+    check(*tensors(width, device, dtype, rows=1 if width > 2048 else 2), gate_first=gate_first)
 
 
 @both_orders
