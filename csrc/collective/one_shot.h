@@ -14,7 +14,7 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
   static_assert(R::kVectors == 1);
   const Group& group = plan.group;
   const Job job = expand(plan.job);
-  if (R::touches_fields(job)) return;
+  if (R::touches_fields(job, group.workspace[kSenders - 1])) return;
   auto is_rank = [&](int rank) { return rank < kSenders / 2 || rank < group.ranks; };
   // A rank keeps its own term in registers, where there are enough of them.
   auto travels = [&](int rank) { return is_rank(rank) && (kSenders > 4 || rank != group.rank); };
@@ -31,9 +31,11 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
   Handshake handshake(group, gpu::block_x());
   const PushChannel<T> channel(handshake, job.rows * row_vectors);
   const int lane = gpu::thread() % gpu::kLanes, peer = lane < group.ranks ? lane : group.rank;
+  // Rows of experts need the registers, so there it keeps one address and steps to the others.
+  constexpr bool kMaySum = R::may_have(kHasExpertIndex);
   char* targets[kSenders];
   NORMFUSE_UNROLL
-  for (int rank = 0; rank < kSenders; ++rank) {
+  for (int rank = 0; rank < (kMaySum ? 1 : kSenders); ++rank) {
     targets[rank] = channel.target(rank, vector);
     gpu::materialize(targets[rank]);
   }
@@ -41,15 +43,22 @@ NORMFUSE_DEVICE void one_shot_all_reduce(const OneShotPlan& plan) {
   gpu::wait_for_producers();
   const auto choice = source.choose();
   auto fill = [&](int, Packed(&sum)[1]) {
-    // A sum of experts waits for its loads, so there this one must start before them.
-    constexpr bool kMaySum = R::may_have(kHasExpertIndex);
+    // The experts' rows wait for their indices, and this load has that long too.
     Pair state = kMaySum ? handshake.read_state() : Pair{};
-    const Packed own = source.read(column, choice);
-    if (!kMaySum) state = handshake.read_state();
-    cluster.await_open();
-    handshake.begin(state);
+    auto begin = [&] {
+      if (!kMaySum) state = handshake.read_state();
+      cluster.await_open();
+      handshake.begin(state);
+    };
+    // With more senders, doing it while the experts' rows are in flight would spill registers.
+    constexpr bool kBeginsFirst = kMaySum && kSenders > 4;
+    if (kBeginsFirst) begin();
+    const Packed own = source.read(column, choice, [&] {
+      if (!kBeginsFirst) begin();
+    });
     NORMFUSE_UNROLL
     for (int rank = 0; rank < kSenders; ++rank) {
+      if (kMaySum) targets[rank] = targets[0] + (group.workspace[rank] - group.workspace[0]);
       if (travels(rank) && live && !handshake.failed) channel.put_at(targets[rank], own);
     }
 

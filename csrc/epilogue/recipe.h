@@ -28,12 +28,12 @@ struct Recipe {
 
   // Never true, as no width is negative. A fusion's fields lie in cache lines of their own, and a
   // kernel that tests this takes those misses while the kernel before it is still running.
-  NORMFUSE_DEVICE static bool touches_fields(const Job& job) {
+  NORMFUSE_DEVICE static bool touches_fields(const Job& job, const void* another) {
     if (!(kAlways & (kHasPostWeight | kHasCosSin | kHasExpertIndex))) return false;
-    auto bits = [](const View& view) { return uint32_t(reinterpret_cast<uint64_t>(view.data)); };
-    uint32_t all = job.width;
-    if (kAlways & kHasPostWeight) all &= bits(job.post_weight) & gpu::as_bits(job.post_eps);
-    if (kAlways & kHasCosSin) all &= bits(job.cos_sin) & job.table_rows & bits(job.out);
+    auto bits = [](const void* field) { return uint32_t(reinterpret_cast<uint64_t>(field)); };
+    uint32_t all = job.width & bits(another);
+    if (kAlways & kHasPostWeight) all &= bits(job.post_weight.data) & gpu::as_bits(job.post_eps);
+    if (kAlways & kHasCosSin) all &= bits(job.cos_sin.data) & job.table_rows;
     if (kAlways & kHasExpertIndex) all &= job.top_k & gpu::as_bits(job.expert_factor);
     return all >> 31;
   }

@@ -41,7 +41,7 @@ int rows_per_cta(const NativeKernel& kernel) {
 }
 
 // Fills in the launch and returns null, or else says why the kernel cannot take the work.
-const char* plan(Gpu& gpu, const Work& work, const Choice& choice, Launch& launch) {
+const char* plan(Gpu& gpu, Work& work, const Choice& choice, Launch& launch) {
   const NativeKernel& kernel = *choice.kernel;
   if (!gpu.has(kernel, work.dtype)) return "there is no image of it for this GPU and dtype";
   if (!work.is_served_by(kernel)) return "it is compiled for other operands or options";
@@ -77,7 +77,9 @@ const char* plan(Gpu& gpu, const Work& work, const Choice& choice, Launch& launc
       if (kernel.heads > 1 && job.positions_strides.inner)
         return "it needs neighbouring rows that share a position";
       const int places = job.outers * divide_up(job.heads, kernel.heads);
-      launch.grid[0] += divide_up(places, rows_per_cta(kernel));
+      const uint64_t own = divide_up(places, rows_per_cta(kernel));
+      launch.grid[0] += own;
+      if (i) work.parameters[0].others_share = ((own << 32) - 1) / launch.grid[0] + 1;
     }
   }
   return nullptr;
@@ -95,7 +97,7 @@ bool matches(const Rule& rule, const Work& work, int sms) {
   return rows <= rule.most_rows && exceeds(rule.above) && !exceeds(rule.most);
 }
 
-const Choice* choose(Gpu& gpu, const Work& work, Launch& launch) {
+const Choice* choose(Gpu& gpu, Work& work, Launch& launch) {
   const NativeKernel* first = std::find_if(std::begin(kNativeKernels), std::end(kNativeKernels),
                                            [&](const auto& k) { return work.is_served_by(k); });
   if (!work.fits || first == std::end(kNativeKernels) || !gpu.has(*first, work.dtype))

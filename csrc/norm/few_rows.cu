@@ -9,8 +9,7 @@ struct TwoJobs {
   CompactJob job[2];
 };
 
-// How the grid, (heads x cluster, outers, job), covers the rows. A linear one has one dimension,
-// which runs through the rows of one job and then those of the other.
+// How the grid, (heads x cluster, outers, job), covers the rows. A linear one has one dimension.
 enum class Grid { kFlat, kFits, kOverruns, kLinear };
 
 // The places that an outer index has in the grid, if each takes kHeads rows.
@@ -19,12 +18,12 @@ NORMFUSE_DEVICE unsigned places_of(const CompactJob& job) {
   return (job.heads + kHeads - 1u) / kHeads;
 }
 
-// `skipped` counts the places in a linear grid that the job before has. kHeads neighbouring heads
-// of a token share the loads of their weights and angles.
+// `skipped` counts the places before this one, in a linear grid, that the other job has. kHeads
+// neighbouring heads of a token share the loads of their weights and angles.
 template <class R, Grid kGrid, int kHeads = 1>
 NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0) {
   Job job = expand(compact_job);
-  if (R::touches_fields(job)) return;
+  if (R::touches_fields(job, job.out.data)) return;
   typename R::Cluster cluster;
   int outer = kGrid == Grid::kFlat || kGrid == Grid::kLinear ? 0 : gpu::block_y();
   int inner = cluster.index() - skipped;
@@ -56,7 +55,7 @@ NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0
     NORMFUSE_UNROLL
     for (int v = 0; v < R::kVectors; ++v) {
       const int column = cluster.column(chunk, v);
-      vectors[v] = source.read(column, choice);
+      vectors[v] = source.read(column, choice, [] {});
       NORMFUSE_UNROLL
       for (int head = 1; head < kHeads; ++head) others[head][v] = source_of(head).read(column);
     }
@@ -74,13 +73,17 @@ NORMFUSE_DEVICE void dual_norm(const TwoJobs& p) {
   bool is_first = gpu::block_z() == 0;
   int skipped = 0;
   if constexpr (kGrid == Grid::kLinear) {
-    const int in_cta = R::Cluster::in_cta();  // a power of two
-    skipped = (p.job[0].outers * places_of<kHeads>(p.job[0]) + in_cta - 1) & -in_cta;
-    is_first = gpu::block_x() * in_cta < skipped;
+    // The jobs' CTAs are mingled, so that a token's q and k meet its angles in the cache.
+    auto seconds_before = [&](uint64_t cta) -> unsigned {
+      return cta * p.job[0].others_share >> 32;
+    };
+    const unsigned cta = gpu::block_x(), seconds = seconds_before(cta);
+    is_first = seconds_before(cta + 1) == seconds;
+    skipped = (is_first ? seconds : cta - seconds) * R::Cluster::in_cta();
   }
   // Two copies, since indexing the parameters would slow every read of them.
   if (is_first) {
-    norm_one_row<R, kGrid, kHeads>(p.job[0]);
+    norm_one_row<R, kGrid, kHeads>(p.job[0], skipped);
   } else {
     norm_one_row<R, kGrid, kHeads>(p.job[1], skipped);
   }

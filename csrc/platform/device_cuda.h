@@ -28,6 +28,7 @@ NORMFUSE_DEVICE T& shared() {
 NORMFUSE_DEVICE void sync_block() { __syncthreads(); }
 NORMFUSE_DEVICE bool sync_block_any(bool vote) { return __syncthreads_or(vote); }
 NORMFUSE_DEVICE bool warp_any(bool vote) { return __any_sync(~0u, vote); }
+NORMFUSE_DEVICE uint32_t shuffle(uint32_t v, int lane) { return __shfl_sync(~0u, v, lane); }
 NORMFUSE_DEVICE uint32_t shuffle_xor(uint32_t v, int lanes) {
   return __shfl_xor_sync(~0u, v, lanes);
 }

@@ -60,8 +60,12 @@ NORMFUSE_DEVICE bool sync_block_any(bool vote) {
   return any;
 }
 
+NORMFUSE_DEVICE uint32_t shuffle(uint32_t v, int lane) {
+  return __builtin_amdgcn_ds_bpermute(lane * 4, v);
+}
+
 NORMFUSE_DEVICE uint32_t shuffle_xor(uint32_t v, int lanes) {
-  return __builtin_amdgcn_ds_bpermute(((thread() % kLanes) ^ lanes) * 4, v);
+  return shuffle(v, (thread() % kLanes) ^ lanes);
 }
 
 NORMFUSE_DEVICE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }

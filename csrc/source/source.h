@@ -41,78 +41,72 @@ class Source {
     return sums_experts() ? Choice{index_.element(first), gates_.element(first)} : Choice{};
   }
 
-  // Every lane of the warp must call it.
-  NORMFUSE_DEVICE Packed read(int column, const Choice& first) const {
-    return sums_experts() ? stage_experts(column, first) : x_.load(column);
+  // Every lane of the warp must call it. `meanwhile` runs once the loads have started.
+  template <class Meanwhile>
+  NORMFUSE_DEVICE Packed read(int column, const Choice& first, Meanwhile meanwhile) const {
+    if (sums_experts()) return stage_experts(column, first, meanwhile);
+    const Packed x = x_.load(column);
+    meanwhile();
+    return x;
   }
 
-  NORMFUSE_DEVICE Packed read(int column) const { return read(column, choose()); }
+  NORMFUSE_DEVICE Packed read(int column) const {
+    return read(column, choose(), [] {});
+  }
 
  private:
   NORMFUSE_DEVICE bool has(Flags flag) const { return R::has(job_, flag); }
   NORMFUSE_DEVICE bool sums_experts() const { return has(kHasExpertIndex); }
 
   // Each lane loads one of a batch's choices, and shuffles share them out.
-  NORMFUSE_DEVICE static int own_choice() { return static_cast<unsigned>(gpu::thread()) % kBatch; }
-
   NORMFUSE_DEVICE Row<Fit::kAny> choices(const View& view, int outer, int inner, int bytes) const {
-    return Row<Fit::kAny>(view, outer, inner, job_.top_k, bytes).from(own_choice());
+    return Row<Fit::kAny>(view, outer, inner, job_.top_k, bytes).from(gpu::thread() & (kBatch - 1));
   }
 
-  NORMFUSE_DEVICE Packed stage_experts(int column, const Choice& first) const {
-    const Packed shared = has(kHasExpertShared) ? shared_.load(column) : negative_zeros(T::kBytes);
-    Floats sum = job_.expert_rows && x_.width ? sum_experts<true>(column, first)
-                                              : sum_experts<false>(column, first);
-    sum *= job_.expert_factor;
-    sum += unpack<T>(shared);
-    return x_.holds(column) ? pack<T>(sum) : Packed{};
-  }
-
-  template <bool kHasRows>
-  NORMFUSE_DEVICE Floats sum_experts(int column, Choice choice) const {
+  template <class Meanwhile>
+  NORMFUSE_DEVICE Packed stage_experts(int column, Choice choice, Meanwhile meanwhile) const {
+    const Packed shared = shared_.load_if(has(kHasExpertShared), column);
     Floats sum = {};
     NORMFUSE_ROLLED
     for (int first = 0;; choice = choose(first)) {
       const int own = index_.holds(first) ? static_cast<int>(choice.index.low) : kNoExpert;
-      const bool exists = static_cast<uint32_t>(own) < static_cast<uint32_t>(job_.expert_rows);
-      Packed rows[kBatch] = {};
-      if (kHasRows) load_experts(exists ? own : kNoExpert, column, rows);
+      Packed rows[kBatch];
+      load_experts(own, column, rows);
+      if (first == 0) meanwhile();
       // A skipped expert adds 0 * 0, which changes no sum that began at +0.
       const float absent = own == kNoExpert ? 0.0f : not_a_number();
-      const uint32_t gate = gpu::as_bits(exists ? choice.gate.template number<T>() : absent);
+      const uint32_t gate = gpu::as_bits(exists(own) ? choice.gate.template number<T>() : absent);
       NORMFUSE_UNROLL
       for (int j = 0; j < kBatch; ++j) {
         Floats term = unpack<T>(rows[j]);
-        term *= gpu::as_float(from_lane(gate, j));
+        term *= gpu::as_float(gpu::shuffle(gate, j));
         sum += term;
       }
-      if ((first += kBatch) >= job_.top_k) return sum;
+      if ((first += kBatch) >= job_.top_k) break;
     }
+    sum *= job_.expert_factor;
+    if (has(kHasExpertShared)) sum += unpack<T>(shared);
+    return x_.holds(column) ? pack<T>(sum) : Packed{};
   }
 
-  // Where there is no row or column to read, it reads the first and drops that. Loads with
-  // conditions of their own would be compiled to wait for one another.
+  NORMFUSE_DEVICE bool exists(uint32_t index) const { return index < uint32_t(job_.expert_rows); }
+
+  // An expert that does not exist is read from zeros, and a column past the end from the first.
+  // Vector loads with conditions of their own would be compiled to wait for one another.
   NORMFUSE_DEVICE void load_experts(int own, int column, Packed (&rows)[kBatch]) const {
-    View from_column = job_.x;
-    from_column.data = Row<R::kFit>(job_.x, 0, 0, 0, T::kBytes).at(x_.holds(column) ? column : 0);
-    int index[kBatch];
-    NORMFUSE_UNROLL
-    for (int j = 0; j < kBatch; ++j) index[j] = from_lane(own, j);
+    static const Packed kZeros = {};
+    const void* row = Row<R::kFit>(job_.x, 0, own, 0, T::kBytes).start;
+    const uint32_t is_real = exists(own) && x_.width;
+    const auto start = reinterpret_cast<uint64_t>(is_real ? row : &kZeros);
+    const uint32_t first = x_.holds(column) ? column : 0;
     NORMFUSE_UNROLL
     for (int j = 0; j < kBatch; ++j) {
+      const uint64_t high = gpu::shuffle(start >> 32, j), at = high << 32 | gpu::shuffle(start, j);
+      const View view = {reinterpret_cast<void*>(at), 0, 0, job_.x.column};
+      const uint32_t keeps = gpu::shuffle(is_real, j);
       constexpr Fit kFit = R::kFit == Fit::kAny ? Fit::kAny : Fit::kExact;
-      const int row = index[j] < 0 ? 0 : index[j];
-      rows[j] = Row<kFit>(from_column, 0, row, x_.width - column, T::kBytes).load(0);
+      rows[j] = Row<kFit>(view, 0, 0, keeps * x_.width, T::kBytes).load(keeps * first);
     }
-    NORMFUSE_UNROLL
-    for (int j = 0; j < kBatch; ++j) {
-      NORMFUSE_UNROLL
-      for (int i = 0; i < 2 * T::kBytes; ++i) rows[j].word(i) &= ~(index[j] >> 31);
-    }
-  }
-
-  NORMFUSE_DEVICE static uint32_t from_lane(uint32_t value, int choice) {
-    return gpu::shuffle_xor(value, own_choice() ^ choice);
   }
 
   const Job& job_;

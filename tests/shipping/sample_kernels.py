@@ -21,10 +21,14 @@ TRITON = (
     "forward_fp16_fp32_1x8192_loop_anyweight_fp8",
     "forward_bf16_bf16_1x2048_loop_unaligned_anyweight_fp8",
     "dual_fp16_none_2x512_anyweight",
+    "forward_fp16_fp16_1x2048_experts",
+    "forward_fp16_fp16_1x1024_post_norm_scale",
+    "forward_fp16_none_8x128_group_gate",
+    "dual_fp16_none_8x128_anyweight_rotate",
     "backward_bf16_bf16_4x1024_anyweight",
 )
 NATIVE = {
-    ("few_rows", "bf16"): "norm_128|add_1|add_2_clustered|add_fp8|dual",
+    ("few_rows", "bf16"): "norm_128|add_1|add_2_clustered|add_fp8|dual|gate_128|rope_128|experts",
     ("collectives", "fp16"): "one_shot_any_2|pull",
 }
 

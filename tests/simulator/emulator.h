@@ -88,6 +88,10 @@ inline uint32_t shuffle_xor(uint32_t value, int lanes) {
   return value;
 }
 
+inline uint32_t shuffle(uint32_t value, int lane) {
+  return shuffle_xor(value, (thread() % kLanes) ^ lane);
+}
+
 inline float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 inline float fma(float a, float b, float c) { return std::fma(a, b, c); }

@@ -73,7 +73,7 @@ def _compact() -> Lines:
             "pointer": f"{view}.data",
             "strides": f"{{narrow({view}.outer), narrow({view}.inner)}}",
         }
-        by_name = {"outers": "job.rows / job.heads"}
+        by_name = {"outers": "job.rows / job.heads", "others_share": "0"}
         if field.endswith("_column"):
             by_name[field] = f"narrow({view.removesuffix('_column')}.column)"
         yield f"  result.{field} = {by_kind.get(kind) or by_name.get(field, view)};"

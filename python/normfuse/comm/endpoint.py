@@ -109,7 +109,9 @@ class Endpoint:
     def submit(self, call: Call) -> None:
         if type(call.tag) is not int or call.tag:
             call = call._replace(tag=read_tag(call.tag))
-        tensors = *call[1:4], *tensors_of(call.first), *tensors_of(call.second)
+        tensors = *call[1:4], *tensors_of(call.first)
+        if call.gathered is not None:
+            tensors += tensors_of(call.second)
         if not needs_operator(*tensors):
             self.run(call)
             return

@@ -53,7 +53,9 @@ class NativeTransport:
     def run(self, call: Call) -> None:
         counts = () if call.op == constants.ALL_TO_ALL else call.counts
         requests = call.first[:POSITIONAL] + call.second[:POSITIONAL]
-        tail = tail_of(call.first, "1") + tail_of(call.second, "2")
+        tail = tail_of(call.first, "1")
+        if call.gathered is not None:
+            tail += tail_of(call.second, "2")
         if call.tag:
             tail += "tag", call.tag
         try:

@@ -108,7 +108,10 @@ def tail_of(r: Any, suffix: str = "") -> list[Any]:
     Every collective pays for this, so it runs no Python for an operand that was left alone.
     """
     start, names, defaults = _tail_layout(type(r) is Request, suffix)
-    values, tail = r[start:], []
+    values = r[start:]
+    if not any(map(is_not, values, defaults)):
+        return []
+    tail = []
     for index in compress(range(len(names)), map(is_not, values, defaults)):
         tail += [names[index], values[index]]
     return tail

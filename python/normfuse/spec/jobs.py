@@ -86,7 +86,8 @@ def _compact() -> Layout:
         | _all("fp32", "eps inverse_width multiplier weight_offset")
         | _all("strides", "x_strides residual_strides out_strides residual_out_strides")
         | _all("i32", "outers heads")
-        | _all("u32", "high_flags padding")
+        | {"high_flags": "u32"}
+        | {"others_share": "u32"}  # the second job's part of a linear grid's CTAs, times 2^32
         | _all("pointer", "quantized scales rstd")
         | _all("strides", "quantized_strides scales_strides rstd_strides")
         | {"scales_column": "i32"}

@@ -163,9 +163,7 @@ SANDWICH_OPTIONS = NativeRecipe(
 )
 POST_NORM = NativeRecipe("post_norm", _POST_SUM, _POST_OPTIONS)
 EXPERTS = NativeRecipe(
-    "experts",
-    _NORM | HAS.expert_index,
-    _SUM | _ROUNDING | STAGE_FLAGS["experts"] - HAS.expert_index,
+    "experts", ADD.always | HAS.expert_index, _ROUNDING | STAGE_FLAGS["experts"] - HAS.expert_index
 )
 GATE = NativeRecipe("gate", _NORM | HAS.gate, HAS.sigmoid)
 GATE_OPTIONS = NativeRecipe(
@@ -276,22 +274,24 @@ NATIVE_KERNELS = (
     NativeKernel("add_fp8", "norm", ADD_FP8, 1, "either", releases=_EARLY),
     NativeKernel("dual", "dual", DUAL, 1, terms=16),
     NativeKernel("dual_128", "dual", DUAL, 1, lanes=16, threads=128),
-    *(k._replace(releases=_EARLY) if k.releases == ("sum",) else k for k in _local(SANDWICH)),
+    *_local(SANDWICH),
     *map(_any_row, (SANDWICH_OPTIONS, POST_NORM, EXPERTS)),
     _head(GATE, 16),
-    _head(GATE, 16, threads=256),
     _head(GATE, 32),
     _head(GATE_OPTIONS, 16),
     _head(GATE_OPTIONS, 32, 2),
-    *map(_any_row, (GATE, GATE_OPTIONS)),
-    _head(ROPE, 8, 2),
+    _any_row(GATE_OPTIONS),
+    _head(ROPE, 16, 1, 2),
     _head(ROPE, 8, 2, 2),
     _head(ROPE, 8, 2, 4),
     _head(ROPE, 8, 2, 4, 64),
-    _head(ROPE, 16, 1, 2),
-    _head(ROPE, 16, 1, 8),
-    *(_head(r, n, heads=h) for r in (ROPE, ROPE_OPTIONS) for n in (16, 32) for h in (1, 4)),
-    *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
+    *(_head(recipe, lanes) for recipe in (ROPE, ROPE_OPTIONS) for lanes in (16, 32)),
+    *(
+        _head(recipe, lanes, heads=4)
+        for recipe in (ROPE, ROPE_OPTIONS, ROTATE_BACK)
+        for lanes in (16, 32)
+    ),
+    _any_row(GATE),
     *_one_shot("one_shot_plain", PLAIN),
     *_one_shot("one_shot_add", ROUNDED_ADD, "start"),
     *_one_shot("one_shot_sandwich", _SANDWICH_SUM, "start"),

@@ -28,7 +28,7 @@ _PER_TOKEN = "gate", "expert_index", "expert_gates", "expert_shared"
 
 class Case(NamedTuple):
     """A fusion's operands are among the options, under their names in spec/operands.py. With no
-    weight, the call stops at the sum."""
+    weight, the call stops at the sum, or only rotates."""
 
     x: Tensor
     residual: Tensor | None

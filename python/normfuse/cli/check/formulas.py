@@ -93,6 +93,8 @@ def fusion(
 ) -> tuple[Exact, Exact]:
     """(y, the sum), which have these dtypes."""
     dtype, sum_dtype = dtypes
+    if weight is None and "cos_sin" in o:
+        return _rotated(Exact(wide(x), torch.zeros(x.shape)), o), _given(x)
     u = _round(_sum_of_experts(x, o), dtype) if "expert_index" in o else _given(x)
     if "post_weight" in o:
         u = _round(_normed(u, o["post_weight"], o.get("post_eps", EPS), dtype, o), dtype)

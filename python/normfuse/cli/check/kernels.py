@@ -15,7 +15,7 @@ from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.request import Request, outputs_of, to_ffi
 from normfuse.spec import rules
 from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
-from normfuse.spec.flags import ROUND_BEFORE_WEIGHT, ROUND_SUM
+from normfuse.spec.flags import PASS_THROUGH, ROUND_BEFORE_WEIGHT, ROUND_SUM
 from normfuse.spec.kernels import NATIVE_KERNELS, NativeKernel
 from normfuse.spec.operands import FORWARD, HAS, IS_FP32, STAGE_FLAGS
 from normfuse.spec.stages import FAMILIES, FUSIONS
@@ -41,8 +41,10 @@ def _run(cases: Sequence[Case], *choice: object) -> list[Results]:
         roundings = (operands.pop(name, False) for name in ("round_sum", "round_before_weight"))
         flags = option_flags(next(roundings), next(roundings), True)
         total = None if residual is None else torch.empty_like(residual)
+        only_rotates = weight is None and "cos_sin" in operands
+        flags |= PASS_THROUGH if only_rotates else 0
         request, y = Request(residual, weight, residual_out=total, flags=flags, **operands), None
-        if weight is not None:
+        if weight is not None or only_rotates:
             request, y = with_out(request, x, case.shape, quant, None, total)
         # Or a kernel that wrote nothing would pass, on what the one before left in freed memory.
         for written in outputs_of(request):
