@@ -9,8 +9,8 @@ namespace normfuse {
 template <class R>
 class Source {
   using T = typename R::T;
-  // Experts whose rows are in flight together. A kernel that only may have them spares registers.
-  static constexpr int kBatch = R::always_has(kHasExpertIndex) ? 8 : 2;
+  // Experts whose rows are in flight together. A looping kernel has few registers to spare.
+  static constexpr int kBatch = R::kLoops ? 2 : 8;
 
  public:
   // A lane's share of a batch of experts.

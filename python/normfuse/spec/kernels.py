@@ -245,17 +245,14 @@ _NARROW = NativeKernel("", "norm", NORM, 1, releases=tuple(RELEASES))
 _SANDWICH_SUM = SANDWICH._replace(name="rounded_sandwich", maybe=flags.ROUND_BEFORE_WEIGHT)
 
 
-def _head(
-    recipe: NativeRecipe, lanes: int, vectors: int = 1, heads: int = 1, threads: int = 128
-) -> NativeKernel:
+def _head(recipe: NativeRecipe, lanes: int, vectors: int = 1, heads: int = 1) -> NativeKernel:
     """With two vectors, a thread holds both halves of each pair that it rotates."""
     rotates = recipe.always & HAS.cos_sin
     name = f"{recipe.name}_{lanes * vectors * VECTOR}" + ("_2" if vectors == 2 else "")
     return _NARROW._replace(
-        name=name + (f"_by_{heads}" if heads > 1 else "") + ("" if threads == 128 else f"_t{threads}"),
-        entry="dual" if rotates else "norm", recipe=recipe,
-        vectors=vectors, fit="exact" if rotates and vectors == 2 else "aligned", lanes=lanes,
-        threads=threads, heads=heads, linear=True,
+        name=name + (f"_by_{heads}" if heads > 1 else ""), entry="dual" if rotates else "norm",
+        recipe=recipe, vectors=vectors, fit="exact" if rotates and vectors == 2 else "aligned",
+        lanes=lanes, threads=128, heads=heads, linear=True,
     )  # fmt: skip
 
 
@@ -276,22 +273,14 @@ NATIVE_KERNELS = (
     NativeKernel("dual_128", "dual", DUAL, 1, lanes=16, threads=128),
     *_local(SANDWICH),
     *map(_any_row, (SANDWICH_OPTIONS, POST_NORM, EXPERTS)),
-    _head(GATE, 16),
-    _head(GATE, 32),
+    *(_head(GATE, lanes) for lanes in (16, 32)),
     _head(GATE_OPTIONS, 16),
-    _head(GATE_OPTIONS, 32, 2),
-    _any_row(GATE_OPTIONS),
-    _head(ROPE, 16, 1, 2),
-    _head(ROPE, 8, 2, 2),
-    _head(ROPE, 8, 2, 4),
-    _head(ROPE, 8, 2, 4, 64),
-    *(_head(recipe, lanes) for recipe in (ROPE, ROPE_OPTIONS) for lanes in (16, 32)),
-    *(
-        _head(recipe, lanes, heads=4)
-        for recipe in (ROPE, ROPE_OPTIONS, ROTATE_BACK)
-        for lanes in (16, 32)
-    ),
-    _any_row(GATE),
+    _head(GATE_OPTIONS, 32, vectors=2),
+    *map(_any_row, (GATE, GATE_OPTIONS)),
+    *(_head(r, n, heads=h) for r in (ROPE, ROPE_OPTIONS) for n in (16, 32) for h in (1, 4)),
+    _head(ROPE, 16, heads=2),
+    *(_head(ROPE, 8, vectors=2, heads=heads) for heads in (2, 4)),
+    *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
     *_one_shot("one_shot_plain", PLAIN),
     *_one_shot("one_shot_add", ROUNDED_ADD, "start"),
     *_one_shot("one_shot_sandwich", _SANDWICH_SUM, "start"),

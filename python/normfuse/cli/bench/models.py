@@ -141,7 +141,7 @@ def gate_backward(context: Context) -> Iterator[Case]:
 def rope(context: Context) -> Iterator[Case]:
     """In place, on the 32 query and 8 key heads of a packed projection. The width is a head's.
 
-    The copy moves q and k alone, and not their rows of the table.
+    The copy moves the bytes of q and k, and of each token's row of the fp32 table.
     """
 
     def ours(q: Tensor, k: Tensor, *tensors: Tensor) -> None:
@@ -168,7 +168,7 @@ def rope(context: Context) -> Iterator[Case]:
             return q, k, *weights, table, positions, q.new_empty(q.shape)
 
         contenders = [(OURS, ours), *context.peers.rope(width), (UNFUSED, unfused)]
-        moved = 4 * (HEADS + KEY_HEADS)
+        moved = 4 * (HEADS + KEY_HEADS) + 4
         return _case(context, (rows, width), moved, buffers, contenders, verify.rope)
 
     return (case(*shape) for shape in context.shapes({128: TOKENS}))
