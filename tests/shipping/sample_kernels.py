@@ -12,7 +12,8 @@ import spec_only  # noqa: F401
 
 from normfuse.spec import targets, variants
 
-# Between them: every dtype, one row and many to a tile, loops, unaligned rows, and each stage.
+# Between them: every dtype, one row and many to a tile, loops, unaligned rows, and each stage
+# that has arithmetic of its own.
 TRITON = (
     "forward_fp16_none_8x128",
     "forward_fp16_fp16_1x2048",
@@ -22,9 +23,8 @@ TRITON = (
     "forward_bf16_bf16_1x2048_loop_unaligned_anyweight_fp8",
     "dual_fp16_none_2x512_anyweight",
     "forward_fp16_fp16_1x2048_experts",
-    "forward_fp16_fp16_1x1024_post_norm_scale",
     "forward_fp16_none_8x128_group_gate",
-    "dual_fp16_none_8x128_anyweight_rotate",
+    "forward_fp16_none_4x256_anyweight_rotate",
     "backward_bf16_bf16_4x1024_anyweight",
 )
 NATIVE = {

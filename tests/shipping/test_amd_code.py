@@ -8,11 +8,22 @@ import sys
 import pytest
 
 from normfuse.spec import formats, variants
+from normfuse.spec.kernels import NATIVE_KERNELS
+from normfuse.spec.operands import STAGE_FLAGS
 from shipping import machine_code
 
 FORMATS = ("Bf16", "Fp16", "Fp32")
 WIDE_LOAD, WIDE_STORE = "(global|buffer)_load_dwordx4", "(global|buffer)_store_dwordx4"
 SYSTEM = ".* sc0 sc1"
+
+# A scale, an expert's gate and a gathered angle may each be one 16-bit number.
+STAGES = {"scale", "experts", "rotate"}
+READ_SINGLE_NUMBERS = {v.name for v in variants.VARIANTS if STAGES & set(v.stages)} | {
+    kernel.symbol(dtype)
+    for kernel in NATIVE_KERNELS
+    for dtype in kernel.dtypes
+    if kernel.recipe.maybe & sum(STAGE_FLAGS[stage] for stage in STAGES)
+}
 
 # In a process of its own, since this one's Triton may be the interpreter.
 COMPILE_IRIS = """
@@ -72,7 +83,7 @@ def test_aligned_kernels_move_16_bytes_at_a_time(amd_kernels, iris_kernels):
     for name, kernel in (triton | collectives(amd_kernels) | iris_kernels).items():
         if "unaligned" not in name:
             assert kernel.count(WIDE_LOAD) and kernel.count(WIDE_STORE), name
-            assert not kernel.count(r"\w+_load_(ushort|short)"), name
+            assert name in READ_SINGLE_NUMBERS or not kernel.count(r"\w+_load_(ushort|short)"), name
 
 
 def test_pushed_packets_have_system_scope(amd_kernels):
