@@ -152,7 +152,7 @@ Needs Request::needs(Family family, const Tensor& x) const {
 }
 
 Flags Request::job_flags() const {
-  Flags unused = kHostOptions | (residual ? Flags{0} : Flags{kRoundSum});
+  Flags unused = kHostOptions | (residual || residual_out ? Flags{0} : Flags{kRoundSum});
   // Groups are just rows to a kernel, unless each has its own part of the weight.
   if (weight.elements <= group_size) unused |= kHasGroupSize;
   return ((flags | given_flags()) & ~unused) | (post_weight ? Flags{kRoundSum} : Flags{0});

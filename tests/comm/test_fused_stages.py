@@ -104,6 +104,9 @@ def test_with_no_residual_the_sum_takes_its_place(make_ranks, push_limit, operat
     x[:, 0, 0] = -0.0
     total = rank_sum(x)
     assert_all(fused(ranks, operation, x, None, weight), normfuse.rms_norm(total, weight), total)
+    found = fused(ranks, operation, x, None, weight, multiplier=0.22, round_sum=True)
+    total = (total.float() * 0.22).to(BF16)
+    assert_all(found, normfuse.rms_norm(total, weight), total)
 
 
 def experts(count, width, dtype, device, k=9):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import normfuse
 from fusions.formulas import activate, factors, rotation, unit
 from fusions.samples import (
     BF16,
@@ -299,6 +300,24 @@ def test_a_second_derivative_is_refused(name):
     first = every_gradient(name, 2, 128, "cpu", create_graph=True)[0]
     with pytest.raises(RuntimeError, match="no second derivatives"):
         first.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["sandwich", "gate", "rope"])
+def test_a_derivative_by_the_incoming_gradient_is_refused(name):
+    """torch's jvp differentiates the backward pass in that way, and takes no path for zero."""
+    x, weight, table = torch.randn(2, 3, 16), torch.randn(16), torch.randn(2, 16)
+    calls = {
+        "sandwich": lambda t: normfuse.sandwich_rms_norm(t, x, weight, weight)[0],
+        "gate": lambda t: normfuse.gated_rms_norm(t, x, weight),
+        "rope": lambda t: normfuse.qk_rms_norm_rope(t, x, None, None, table, torch.arange(2))[0],
+    }
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.functional.jvp(calls[name], x, x)
+
+
+def test_an_unused_weight_gives_the_sum_no_gradient():
+    x, weight = torch.randn(2, 16), torch.randn(16, requires_grad=True)
+    assert not normfuse.sandwich_rms_norm(x, x, x[0], weight, out=False)[1].requires_grad
 
 
 def refused(what):

@@ -216,8 +216,8 @@ class Communicator:
     ) -> tuple[Tensor | Quantized | None, Tensor]:
         """`add_rms_norm` of the sum of every rank's x: (y, residual_out).
 
-        With a `post_weight` it is `sandwich_rms_norm` of that sum. With no residual, residual_out
-        is the sum alone. x may be an `Experts`, and `out=False` stops at residual_out.
+        With a `post_weight` it is `sandwich_rms_norm` of that sum. With no residual, nothing is
+        added. x may be an `Experts`, and `out=False` stops at residual_out.
 
         With `sharded_residual`, the residual and residual_out hold only this rank's rows (by
         `counts`), and y is still whole. `max_sms`, the same on every rank, bounds the call's share

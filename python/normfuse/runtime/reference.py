@@ -76,7 +76,8 @@ def stage_add(x: Tensor, r: Request) -> Tensor:
     rounded = stage_scale(u.to(x.dtype if r.residual is None else r.residual.dtype), r)
     if r.residual_out is not None:
         r.residual_out.copy_(rounded)
-    rounds = (r.flags & flags.ROUND_SUM and r.residual is not None) or r.post_weight is not None
+    has_sum = r.residual is not None or r.residual_out is not None
+    rounds = (has_sum and r.flags & flags.ROUND_SUM) or r.post_weight is not None
     return rounded.float() if rounds else u
 
 

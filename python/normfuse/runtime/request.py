@@ -71,7 +71,8 @@ def given_flags(table: Table, r: Any) -> int:
 
 
 def job_flags(r: Request) -> int:
-    unused = flags.HOST_OPTIONS | (flags.ROUND_SUM if r.residual is None else 0)
+    has_sum = r.residual is not None or r.residual_out is not None
+    unused = flags.HOST_OPTIONS | (0 if has_sum else flags.ROUND_SUM)
     implied = 0 if r.post_weight is None else flags.ROUND_SUM
     return int(r.flags & ~unused | implied | given_flags(FORWARD, r))
 

@@ -6,7 +6,6 @@ None saves an rstd: the backward kernel has the row in registers, and works it o
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from normfuse.runtime import eager
@@ -58,7 +57,7 @@ def _save_sandwich(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
     ctx.save_for_backward(x, residual if learns_scale else None, post_weight, weight, scale, total)
     if not normalizes:
         ctx.mark_non_differentiable(output[0])
-    elif not (learns_scale or any(t.requires_grad for t in (x, residual, post_weight))):
+    if not (learns_scale or any(t.requires_grad for t in (x, residual, post_weight))):
         ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -169,6 +168,27 @@ qk_norm_rope = _define(
 )
 
 
+def _rotate_back(
+    run: Any, d_out1: Tensor, d_out2: Tensor | None, cos_sin: Tensor, positions: Tensor,
+    axes: Tensor | None, flags: int, interleaved: bool,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    back = Request(
+        flags=PASS_THROUGH | flags & PDL, cos_sin=cos_sin, positions=positions, axes=axes,
+        interleaved=interleaved, rotate_back=True,
+    )  # fmt: skip
+    turned = _new(d_out1), None if d_out2 is None else _new(d_out2)
+    pairs = zip((d_out1, d_out2), turned, strict=True)
+    run(*((d_out, back._replace(out=out)) for d_out, out in pairs if d_out is not None))
+    return library.or_empty(d_out1, *turned)
+
+
+rotate_back = _define(
+    "rotate_back(Tensor d_out1, Tensor? d_out2, Tensor cos_sin, Tensor positions, Tensor? axes, "
+    "int flags, bool interleaved) -> (Tensor, Tensor)",
+    _rotate_back,
+)
+
+
 def _save_rope(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:7])
     ctx.scalars = inputs[7:]
@@ -183,24 +203,18 @@ def _rope_gradients(ctx: Any, *incoming: Tensor | None) -> Gradients:
     """A rotation's gradient is the rotation back, and the rest is a norm's."""
     *saved, cos_sin, positions, axes = ctx.saved_tensors
     eps, weight_offset, flags, interleaved = ctx.scalars
-    back = Request(
-        flags=PASS_THROUGH | flags & PDL, cos_sin=cos_sin, positions=positions, axes=axes,
-        interleaved=interleaved, rotate_back=True,
-    )  # fmt: skip
-    turns = {
-        half: (d_out, back._replace(out=_new(d_out)))
-        for half, d_out in enumerate(incoming)
-        if d_out is not None and any(ctx.needs_input_grad[half:4:2])
-    }
-    if turns:
-        with torch.no_grad():
-            library.run_into("these gradients", *turns.values())
+    needed = [any(ctx.needs_input_grad[half:4:2]) for half in (0, 1)]
+    halves = [half for half in (0, 1) if needed[half] and incoming[half] is not None]
     results: list[Tensor | None] = [None] * 11
-    for half, (d_out, turn) in turns.items():
-        forward = autograd.Forward(d_out.dtype, False, eps, 1.0, weight_offset, bool(flags & PDL))
+    if not halves:
+        return tuple(results)
+    d_outs = incoming[halves[0]], incoming[1] if len(halves) == 2 else None
+    turned = rotate_back(*d_outs, cos_sin, positions, axes, flags, interleaved)
+    for half, d_norm in zip(halves, turned, strict=False):
+        forward = autograd.Forward(d_norm.dtype, False, eps, 1.0, weight_offset, bool(flags & PDL))
         needs = ctx.needs_input_grad[half], False, ctx.needs_input_grad[2 + half]
         results[half], _, results[2 + half] = autograd.gradients(
-            forward, saved[half], saved[2 + half], None, turn.out, None, needs
+            forward, saved[half], saved[2 + half], None, d_norm, None, needs
         )
     return tuple(results)
 
@@ -208,6 +222,7 @@ def _rope_gradients(ctx: Any, *incoming: Tensor | None) -> Gradients:
 autograd.register(sandwich_norm, _sandwich_gradients, _save_sandwich)
 autograd.register(gated_norm, _gated_gradients, _save_gated)
 autograd.register(gated_norm_backward, autograd.refuse_second_derivative)
+autograd.register(rotate_back, autograd.refuse_second_derivative)
 autograd.register(qk_norm_rope, _rope_gradients, _save_rope)
 
 
