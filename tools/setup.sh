@@ -101,7 +101,7 @@ install_normfuse() {
     python/normfuse/{_version.py,kernels,spec})${NORMFUSE_NATIVE:-}${NORMFUSE_OBJECTS:-}
   [[ -f $stamp ]] && read -r old_extras old_archs old_sources <$stamp
   [[ $old_extras == *$extras* && $old_archs == *$archs* && $old_sources == "$sources" ]] && return
-  say "Building normfuse for $archs; the first time, each architecture takes a minute or two"
+  say "Building normfuse for $archs; the first time, each architecture takes a few minutes"
   rm -f $stamp
   NORMFUSE_ARCHS=$archs pip install -q -e ".[$extras]" --config-settings=build-dir=build/editable
   echo "$extras $archs $sources" >$stamp

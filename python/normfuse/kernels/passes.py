@@ -36,7 +36,7 @@ def result_at(
     mask: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    """The same, in fp32, for columns that it loads again."""
+    """The rounded result, in fp32, for columns that it loads again."""
     inputs = load_inputs(job, place, columns, mask, S)
     terms = norm_input(job, inputs, rstd, place, columns, mask, False, S)
     weight = load_weight(job, 0, columns, S)
