@@ -22,6 +22,8 @@ def probe(tool, need):
 
 @pytest.fixture(scope="session", params=list(amd_images.MACHINES))
 def amd_arch(request):
+    if request.param == "gfx950" and request.param not in objects.manifest():
+        pytest.skip("needs gfx950 in NORMFUSE_ARCHS")
     return request.param
 
 
