@@ -78,6 +78,7 @@ class RowSpace {
   // A tensor that spans the row has a share for each group. One group's weight, or a static scale,
   // serves them all.
   bool spans_groups(int i) const {
+    if (followers_[i].kind == kOnePerRow) return false;
     return followers_[i].kind != kNotAtAll || followers_[i].tensor->elements > job_.width;
   }
 
