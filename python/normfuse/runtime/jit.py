@@ -16,10 +16,10 @@ from normfuse.runtime.request import (
     Backward,
     Norm,
     optional_stages,
-    owners_half,
     quantizer_alone,
     scale_spans_groups,
     shape_of,
+    without_quantizer,
 )
 from normfuse.spec import constants, flags, variants
 from normfuse.spec.jobs import Job, WeightGradientJob
@@ -88,7 +88,7 @@ def _launch_jobs(variant: variants.Variant, device: torch.device, *jobs: Job) ->
 def norms(pairs: list[Norm]) -> None:
     x, r = pairs[0]
     if scale_spans_groups(r, x.shape[-1]):
-        norms([(x, owners_half(r, r.out))])
+        norms([(x, without_quantizer(r))])
         norms([(r.out, quantizer_alone(r))])
         return
     pairs = [(x, r) for x, r in pairs if all(shape_of(x, r))]

@@ -176,5 +176,9 @@ def every_ranks_half(r: Request) -> Request:
     return r._replace(**owners, **_SOURCE, flags=kept | flags.PASS_THROUGH)
 
 
+def without_quantizer(r: Request) -> Request:
+    return r._replace(values=None, scales=None, flags=r.flags & ~EVERY_RANK_FLAGS)
+
+
 def quantizer_alone(r: Request) -> Request:
     return Request(values=r.values, scales=r.scales, flags=every_ranks_half(r).flags)
