@@ -1,5 +1,5 @@
-"""On each kind of released GPU, both languages must round as the formulas do, or a row's bits would follow
-the kernel that its batch takes. This reads their machine code, and runs none of it."""
+"""On each kind of released GPU, both languages must round as the formulas do, or a row's bits
+would follow the kernel that its batch takes. This reads their machine code, and runs none of it."""
 
 import os
 import shutil
