@@ -15,6 +15,7 @@ from triton.runtime import interpreter
 from normfuse.kernels.compiler import Parameter, leaves
 from normfuse.kernels.setup import setup
 from normfuse.spec import targets
+from simulator import shortcuts
 
 TARGET = targets.target("sm_90")
 BUILDER = interpreter.interpreter_builder
@@ -84,8 +85,7 @@ def _prepare():
     interpreter._patch_lang(_scalar)  # it patches the modules that the function can see
     interpreter._patch_lang(tl.standard.sum.fn)
     tl.inline_asm_elementwise = _assembly
-    # Triton would patch its language again at every call, which is most of its running time.
-    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
+    shortcuts.install()
 
 
 def _argument(parameter, value):
