@@ -25,7 +25,7 @@ jobs:
     if: startsWith(github.ref, 'refs/tags/')
     needs: check
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
