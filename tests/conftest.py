@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # saves a trial compile per instruction set
     torch.set_num_threads(1)
 
 from normfuse.runtime import objects  # noqa: E402
