@@ -10,7 +10,7 @@ import native
 import toolchains
 
 from normfuse.spec.formats import FLOATS
-from normfuse.spec.kernels import NATIVE_MODULES
+from normfuse.spec.natives import NATIVE_MODULES
 from normfuse.spec.targets import target
 from normfuse.spec.variants import VARIANTS
 

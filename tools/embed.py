@@ -10,7 +10,7 @@ import spec_only  # noqa: F401
 
 from normfuse.spec.digest import source_digest
 from normfuse.spec.formats import FLOATS
-from normfuse.spec.kernels import NATIVE_KERNELS, NATIVE_MODULES
+from normfuse.spec.natives import NATIVE_KERNELS, NATIVE_MODULES
 from normfuse.spec.variants import VARIANTS
 
 

@@ -9,7 +9,7 @@ import spec_only
 from embed import Image
 from toolchains import require_compiler
 
-from normfuse.spec.kernels import NATIVE_KERNELS, NATIVE_MODULES
+from normfuse.spec.natives import NATIVE_KERNELS, NATIVE_MODULES
 from normfuse.spec.targets import Target
 
 CSRC = spec_only.ROOT / "csrc"

@@ -22,7 +22,7 @@ from normfuse.runtime import devices, objects
 from normfuse.runtime.request import Norm, Request, outputs_of, to_ffi
 from normfuse.spec import flags, rules
 from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
-from normfuse.spec.kernels import NATIVE_KERNELS
+from normfuse.spec.natives import NATIVE_KERNELS
 from normfuse.spec.targets import TARGETS
 
 WIDTHS = 128, 256, 512, 1024, 2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192, 16384

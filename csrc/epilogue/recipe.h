@@ -1,4 +1,4 @@
-// What a native kernel fixes at compile time. python/normfuse/spec/kernels.py lists each kernel's.
+// What a native kernel fixes at compile time. python/normfuse/spec/natives.py lists each kernel's.
 #pragma once
 
 #include "epilogue/cluster.h"

@@ -7,7 +7,7 @@ import torch
 
 from collective_cases import Case
 from normfuse.runtime.devices import DTYPE_NAMES
-from normfuse.spec.kernels import NATIVE_KERNELS
+from normfuse.spec.natives import NATIVE_KERNELS
 from oracle import DTYPES, HALVES
 from ranks import ALGORITHMS
 

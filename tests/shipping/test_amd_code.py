@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from normfuse.spec import formats, variants
-from normfuse.spec.kernels import NATIVE_KERNELS
+from normfuse.spec.natives import NATIVE_KERNELS
 from normfuse.spec.operands import STAGE_FLAGS
 from shipping import machine_code
 

@@ -70,7 +70,7 @@ def _unit(name, flags):
 def emulator():
     import native
 
-    from normfuse.spec.kernels import NATIVE_MODULES
+    from normfuse.spec.natives import NATIVE_MODULES
 
     units = {"emulator": [f"-I{CSRC}", HERE / "emulator.cc"]}
     for module in NATIVE_MODULES:

@@ -20,7 +20,7 @@ from normfuse.runtime import reference
 from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.request import Request, optional_stages, outputs_of
 from normfuse.spec import flags, rules
-from normfuse.spec.kernels import NATIVE_KERNELS
+from normfuse.spec.natives import NATIVE_KERNELS
 from normfuse.spec.stages import FUSIONS
 from normfuse.spec.variants import VARIANTS
 from oracle import assert_norm, assert_quantized, assert_same_bits, norm, randn

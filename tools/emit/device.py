@@ -6,7 +6,7 @@ from operator import and_, or_
 from emit import Lines, constant, literal, mask, public, source
 from normfuse.spec import constants, flags, formats
 from normfuse.spec import jobs as layouts
-from normfuse.spec.kernels import NATIVE_KERNELS, RELEASES, NativeKernel
+from normfuse.spec.natives import NATIVE_KERNELS, RELEASES, NativeKernel
 from normfuse.spec.operands import EVERY_RANK_FLAGS, FORWARD, REDUCING_FLAGS
 
 TYPES = {

@@ -6,7 +6,7 @@ from typing import get_args
 
 from emit import Code, Lines, array, constant, device, mask, source
 from normfuse.spec import formats, jobs, rules
-from normfuse.spec.kernels import NATIVE_KERNELS, NATIVE_MODULES, RELEASES
+from normfuse.spec.natives import NATIVE_KERNELS, NATIVE_MODULES, RELEASES
 from normfuse.spec.operands import BACKWARD, FORWARD, STAGE_FLAGS, TAILS
 from normfuse.spec.stages import FAMILIES, OPTIONAL
 from normfuse.spec.table import Function, Scalar, Table, Tensor

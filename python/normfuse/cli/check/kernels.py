@@ -16,7 +16,7 @@ from normfuse.runtime.request import Request, outputs_of, to_ffi
 from normfuse.spec import rules
 from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
 from normfuse.spec.flags import PASS_THROUGH, ROUND_BEFORE_WEIGHT, ROUND_SUM
-from normfuse.spec.kernels import NATIVE_KERNELS, NativeKernel
+from normfuse.spec.natives import NATIVE_KERNELS, NativeKernel
 from normfuse.spec.operands import FORWARD, HAS, IS_FP32, STAGE_FLAGS
 from normfuse.spec.stages import FAMILIES, FUSIONS
 from normfuse.spec.variants import VARIANTS, Variant

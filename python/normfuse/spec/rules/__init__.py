@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from normfuse.spec.constants import MAX_CLUSTER, MAX_WIDTH
-from normfuse.spec.kernels import NATIVE_KERNEL, NATIVE_KERNELS
+from normfuse.spec.natives import NATIVE_KERNEL, NATIVE_KERNELS
 
 FOLDER = Path(__file__).parent
 DEFAULT = "sm_90"  # serves any target with no file of its own

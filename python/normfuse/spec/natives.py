@@ -1,0 +1,188 @@
+"""Which CUDA or HIP kernels exist. rules/ says when one takes a local call."""
+
+from typing import Literal, NamedTuple
+
+from normfuse.spec import flags
+from normfuse.spec.constants import VECTOR
+from normfuse.spec.formats import FLOATS, HALVES
+from normfuse.spec.operands import HAS, IS_FP32, IS_INT64, STAGE_FLAGS
+from normfuse.spec.stages import FAMILIES, FUSIONS, OPTIONAL
+
+
+class NativeRecipe(NamedTuple):
+    """The jobs that a CUDA or HIP kernel is compiled for: those with all the flags in `always`, any
+    of those in `maybe`, and no others. The branches for the rest fold away."""
+
+    name: str
+    always: int
+    maybe: int = 0
+
+
+_NORM = HAS.weight | HAS.out
+_SUM = HAS.residual | HAS.residual_out
+_ROUNDING = flags.ROUND_SUM | flags.ROUND_BEFORE_WEIGHT
+_BLOCK_FP8 = HAS.quantized | HAS.scales | flags.SCALE_PER_BLOCK
+
+NORM = NativeRecipe("norm", _NORM)
+ADD = NativeRecipe("add", _NORM | _SUM)
+OPTIONS = NativeRecipe("options", _NORM, _SUM | IS_FP32.weight | _ROUNDING)
+ADD_FP8 = NativeRecipe(
+    "add_fp8", HAS.weight | _SUM | _BLOCK_FP8, HAS.out | flags.POWER_OF_TWO | _ROUNDING
+)
+DUAL = NativeRecipe("dual", _NORM)
+PLAIN = NativeRecipe("plain", flags.PASS_THROUGH | HAS.out, _ROUNDING)
+ROUNDED_ADD = NativeRecipe("rounded_add", _NORM | _SUM, _ROUNDING)
+COMMON = NativeRecipe("common", 0, _NORM | _SUM | _ROUNDING | flags.PASS_THROUGH)
+_OTHER_FAMILIES = sum(STAGE_FLAGS[stage] for stage in OPTIONAL if stage not in FAMILIES["residual"])
+GENERAL = NativeRecipe("general", 0, 2**64 - 1 - _OTHER_FAMILIES)
+_FUSED = sum(STAGE_FLAGS[stage] for stage in FUSIONS) & GENERAL.maybe
+UNFUSED = NativeRecipe("unfused", 0, GENERAL.maybe - _FUSED)
+COMMON_FUSED = NativeRecipe("common_fused", 0, COMMON.maybe | _FUSED)
+
+_POST_SUM = HAS.post_weight | _SUM | flags.ROUND_SUM
+_WEIGHT_OPTIONS = IS_FP32.weight | flags.ROUND_BEFORE_WEIGHT
+_POST_OPTIONS = IS_FP32.post_weight | flags.ROUND_BEFORE_WEIGHT | STAGE_FLAGS["scale"]
+_TABLE_DTYPES = IS_FP32.cos_sin | IS_INT64.positions
+_PAIRINGS = HAS.interleaved | HAS.axes | IS_INT64.axes
+
+SANDWICH = NativeRecipe("sandwich", _NORM | _POST_SUM)
+SANDWICH_OPTIONS = NativeRecipe(
+    "sandwich_options", SANDWICH.always, _POST_OPTIONS | _WEIGHT_OPTIONS
+)
+POST_NORM = NativeRecipe("post_norm", _POST_SUM, _POST_OPTIONS)
+EXPERTS = NativeRecipe(
+    "experts", ADD.always | HAS.expert_index, _ROUNDING | STAGE_FLAGS["experts"] - HAS.expert_index
+)
+GATE = NativeRecipe("gate", _NORM | HAS.gate, HAS.sigmoid)
+GATE_OPTIONS = NativeRecipe(
+    "gate_options", _NORM, STAGE_FLAGS["gate"] | STAGE_FLAGS["group"] | _WEIGHT_OPTIONS
+)
+ROPE = NativeRecipe("rope", _NORM | HAS.cos_sin, _TABLE_DTYPES)
+ROPE_OPTIONS = NativeRecipe(
+    "rope_options", ROPE.always, _TABLE_DTYPES | _PAIRINGS | _WEIGHT_OPTIONS
+)
+ROTATE_BACK = NativeRecipe(
+    "rotate_back",
+    flags.PASS_THROUGH | HAS.out | HAS.cos_sin | HAS.rotate_back,
+    _TABLE_DTYPES | _PAIRINGS,
+)
+
+# When a kernel lets its PDL dependents start. "prefetch" is "start", for rows that come from
+# memory and not the cache: it also fetches them while the kernel before is ending.
+RELEASES = {
+    "sum": 0,
+    "shuffled": flags.RELEASE_ONCE_SHUFFLED,
+    "loaded": flags.RELEASE_ONCE_LOADED,
+    "start": flags.RELEASE_AT_START,
+    "prefetch": flags.RELEASE_AT_START | flags.PREFETCH,
+}
+_EARLY = "sum", "shuffled", "loaded", "start"
+
+
+class NativeKernel(NamedTuple):
+    name: str
+    entry: Literal["norm", "dual", "push", "pull", "one_shot"]
+    recipe: NativeRecipe
+    vectors: int  # that a thread holds
+    ctas: Literal["one", "many", "either"] = "one"  # that share a row
+    terms: int = 32  # bounds warps x vectors over those CTAs
+    releases: tuple[str, ...] = ("sum",)
+    # "aligned": it moves whole vectors. "exact": and no thread lies past the row's end, or past the
+    # columns that rotate.
+    fit: Literal["any", "aligned", "exact"] = "aligned"
+    flat: bool = False  # the rows must be evenly spaced
+    loops: bool = False
+    lanes: int = 0  # if a tile of a warp takes a row, its lanes
+    threads: int = 0  # and then those of a CTA
+    linear: bool = False  # its tiles take the rows in turn, so no count of heads leaves any idle
+    heads: int = 1  # of one token, that such a tile takes
+    senders: int = 0  # the most ranks of a one-shot kernel
+    dtypes: tuple[str, ...] = HALVES
+
+    @property
+    def module(self) -> str:
+        return "few_rows" if self.entry in ("norm", "dual") else "collectives"
+
+    def symbol(self, dtype: str) -> str:
+        return f"normfuse_{self.name}_{dtype.capitalize()}"
+
+
+def _local(recipe: NativeRecipe) -> tuple[NativeKernel, ...]:
+    name, every = recipe.name, tuple(RELEASES)
+    return (
+        NativeKernel(f"{name}_1", "norm", recipe, 1, terms=16),
+        NativeKernel(f"{name}_1_clustered", "norm", recipe, 1, "many", 32, _EARLY, "exact", True),
+        NativeKernel(f"{name}_2", "norm", recipe, 2),
+        NativeKernel(f"{name}_streaming", "norm", recipe, 2, releases=("prefetch",)),
+        NativeKernel(f"{name}_2_clustered", "norm", recipe, 2, "many", 32, every),
+        NativeKernel(f"{name}_wide", "norm", recipe, 2, "many", 256, every),
+    )
+
+
+def _routed(name: str, entry: Literal["push", "pull"], aligned: bool) -> NativeKernel:
+    kernel = NativeKernel(name, entry, GENERAL, 2, "either", 256, loops=True, dtypes=FLOATS)
+    return kernel if aligned else kernel._replace(fit="any")
+
+
+def _one_shot(name: str, recipe: NativeRecipe, *releases: str) -> list[NativeKernel]:
+    kernel = NativeKernel(name, "one_shot", recipe, 1, "either", releases=("sum", *releases))
+    return [kernel._replace(name=f"{name}_{n}", senders=n) for n in (2, 4, 8)]
+
+
+_NARROW = NativeKernel("", "norm", NORM, 1, releases=tuple(RELEASES))
+_SANDWICH_SUM = SANDWICH._replace(name="rounded_sandwich", maybe=flags.ROUND_BEFORE_WEIGHT)
+
+
+def _head(recipe: NativeRecipe, lanes: int, vectors: int = 1, heads: int = 1) -> NativeKernel:
+    """With two vectors, a thread holds both halves of each pair that it rotates."""
+    rotates = recipe.always & HAS.cos_sin
+    name = f"{recipe.name}_{lanes * vectors * VECTOR}" + ("_2" if vectors == 2 else "")
+    return _NARROW._replace(
+        name=name + (f"_by_{heads}" if heads > 1 else ""), entry="dual" if rotates else "norm",
+        recipe=recipe, vectors=vectors, fit="exact" if rotates and vectors == 2 else "aligned",
+        lanes=lanes, threads=128, heads=heads, linear=True,
+    )  # fmt: skip
+
+
+def _any_row(recipe: NativeRecipe) -> NativeKernel:
+    return NativeKernel(recipe.name, "norm", recipe, 1, "either", releases=tuple(RELEASES))
+
+
+# A local call takes the recipe of the first kernel that serves its flags, and then that recipe's
+# rules. A collective takes the first kernel that can serve it.
+NATIVE_KERNELS = (
+    *_local(NORM),
+    *_local(ADD),
+    _NARROW._replace(name="norm_128", lanes=16, threads=256),
+    _NARROW._replace(name="norm_512", lanes=32, threads=128, vectors=2, fit="exact"),
+    NativeKernel("norm_options", "norm", OPTIONS, 1, "either", releases=_EARLY),
+    NativeKernel("add_fp8", "norm", ADD_FP8, 1, "either", releases=_EARLY),
+    NativeKernel("dual", "dual", DUAL, 1, terms=16),
+    NativeKernel("dual_128", "dual", DUAL, 1, lanes=16, threads=128),
+    *_local(SANDWICH),
+    *map(_any_row, (SANDWICH_OPTIONS, POST_NORM, EXPERTS)),
+    *(_head(GATE, lanes) for lanes in (16, 32)),
+    _head(GATE_OPTIONS, 16),
+    _head(GATE_OPTIONS, 32, vectors=2),
+    *map(_any_row, (GATE, GATE_OPTIONS)),
+    *(_head(r, n, heads=h) for r in (ROPE, ROPE_OPTIONS) for n in (16, 32) for h in (1, 4)),
+    _head(ROPE, 16, heads=2),
+    *(_head(ROPE, 8, vectors=2, heads=heads) for heads in (2, 4)),
+    *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
+    *_one_shot("one_shot_plain", PLAIN),
+    *_one_shot("one_shot_add", ROUNDED_ADD, "start"),
+    *_one_shot("one_shot_sandwich", _SANDWICH_SUM, "start"),
+    *_one_shot("one_shot_experts", EXPERTS, "start"),
+    *_one_shot("one_shot_any", UNFUSED),
+    *_one_shot("one_shot_fused", GENERAL),
+    NativeKernel("push_common", "push", COMMON, 2, "either"),
+    NativeKernel("pull_common", "pull", COMMON, 2, "either"),
+    NativeKernel("push_fused", "push", COMMON_FUSED, 2, "either"),
+    NativeKernel("pull_fused", "pull", COMMON_FUSED, 2, "either"),
+    _routed("push", "push", aligned=True),
+    _routed("pull", "pull", aligned=True),
+    _routed("push_unaligned", "push", aligned=False),
+    _routed("pull_unaligned", "pull", aligned=False),
+)
+NATIVE_KERNEL = {kernel.name: kernel for kernel in NATIVE_KERNELS}
+NATIVE_MODULES = {"few_rows": "norm/few_rows.cu", "collectives": "collective/kernels.cu"}
