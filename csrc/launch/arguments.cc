@@ -22,9 +22,11 @@ const char* names_of(std::string_view function) {
 }
 
 bool lists(std::string_view names, std::string_view name) {
-  for (size_t start = 0, end; start < names.size(); start = end + 1) {
-    end = std::min(names.find(' ', start), names.size());
-    if (names.substr(start, end - start) == name) return true;
+  if (name.empty() || name.find(' ') != name.npos) return false;
+  for (size_t at = names.find(name); at != names.npos; at = names.find(name, at + 1)) {
+    const size_t end = at + name.size();
+    if ((at == 0 || names[at - 1] == ' ') && (end == names.size() || names[end] == ' '))
+      return true;
   }
   return false;
 }
@@ -48,8 +50,10 @@ void Arguments::split(const char* function, const char* label, int fewest, int m
     raise(kTypeError, label, " takes ", fewest, fewest == most ? "" : text(" to ", most),
           " arguments, not ", remaining());
   }
+  if (!has_tail()) return;
+  const std::string_view names = names_of(function);
   for (const TVMFFIAny* pair = end_; pair != tail_end_; pair += 2) {
-    const std::string_view name = name_at(pair), names = names_of(function);
+    const std::string_view name = name_at(pair);
     if (!lists(names, name)) {
       raise(kTypeError, label, " takes no argument named '", name, "'; it takes ",
             names.empty() ? "none by name" : names);
@@ -58,10 +62,11 @@ void Arguments::split(const char* function, const char* label, int fewest, int m
     for (const TVMFFIAny* earlier = end_; earlier != pair; earlier += 2) {
       if (name_at(earlier) == name) raise(kTypeError, "'", name, "' is given twice");
     }
+    initials_ |= initials_of(name.data());
   }
 }
 
-std::optional<Arguments> Arguments::named(Name name) const {
+std::optional<Arguments> Arguments::find(Name name) const {
   const std::string_view stem = name.stem;
   for (const TVMFFIAny* pair = end_; pair != tail_end_; pair += 2) {
     const std::string_view given = name_at(pair);

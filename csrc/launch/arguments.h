@@ -35,7 +35,9 @@ class Arguments {
   }
 
   // The one argument of that name, or nothing if it is left out or None.
-  std::optional<Arguments> named(Name name) const;
+  std::optional<Arguments> named(Name name) const {
+    return initials_ & initials_of(name.stem) ? find(name) : std::nullopt;
+  }
 
   std::string_view string(Name name);
 
@@ -87,8 +89,15 @@ class Arguments {
 
  private:
   void split(const char* function, const char* label, int fewest, int most);
+  std::optional<Arguments> find(Name name) const;
+
+  // A bit for a name's first two letters. A call asks for dozens of names, and is given few.
+  static uint64_t initials_of(const char* name) {
+    return uint64_t{1} << (5u * name[0] + name[1]) % 64;
+  }
 
   const TVMFFIAny *next_, *end_, *tail_end_;
+  uint64_t initials_ = 0;  // of the names in the tail
 };
 
 inline void set_result(TVMFFIAny* result, int64_t value) {

@@ -185,10 +185,12 @@ class Operands : public Table::Values {
   }
 
   [[gnu::noinline]] void read_tail(const Arguments& arguments, const char* tail_suffix) {
+    NORMFUSE_EACH_ROW
     for (int i = 0; i < kTensors; ++i) {
       if (Table::kTensors[i].positional) continue;
       if (auto one = arguments.named({Table::kTensors[i].name, tail_suffix})) read_tensor(i, *one);
     }
+    NORMFUSE_EACH_ROW
     for (const auto& row : Table::kScalars) {
       if (row.positional) continue;
       auto one = arguments.named({row.name, tail_suffix});
