@@ -44,20 +44,23 @@ current_raw_stream: Callable[[int], int] = _private(
 # It holds up the current stream for that many cycles.
 spin_gpu: Callable[[int], None] = _private("cuda._sleep", lambda cycles: None, True)
 
-_is_compiling = torch.compiler.is_dynamo_compiling  # other tracers show as dispatch modes
+is_compiling = torch.compiler.is_dynamo_compiling  # other tracers show as dispatch modes
 _is_grad_enabled = torch.is_grad_enabled
 _USUAL: set[type] = {Tensor, torch.nn.Parameter}
 
 
+def has_own_dispatch(value: object) -> bool:
+    """Such a subclass may have no data. Engines make others just to label weights."""
+    return getattr(type(value), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__
+
+
 def _any_unusual(*values: Any) -> bool:
-    """Might the memory of any of these not hold its values? DLPack drops a lazy negation, and a
-    subclass with a dispatch of its own may have no data. Engines make other subclasses just to
-    label weights, and those are remembered as usual."""
+    """Might the memory of any of these not hold its values? DLPack drops a lazy negation."""
     for value in values:
         if value is None or value is False:  # False leaves an output out
             continue
         if type(value) not in _USUAL:
-            if getattr(type(value), "__torch_dispatch__", None) is not Tensor.__torch_dispatch__:
+            if has_own_dispatch(value):
                 return True
             _USUAL.add(type(value))
         if value.is_neg():
@@ -65,24 +68,31 @@ def _any_unusual(*values: Any) -> bool:
     return False
 
 
-def needs_operator(x: Any, a: Any, b: Any, c: Any = None, d: Any = None, *more: Any) -> bool:
+def needs_operator(
+    x: Any, a: Any, b: Any, c: Any = None, d: Any = None, e: Any = None, f: Any = None,
+    g: Any = None, h: Any = None, *more: Any,
+) -> bool:  # fmt: skip
     """Must this call be seen by a compiler, an unusual tensor, a dispatch mode or autograd?
 
     The first tensors have names, since a loop over them would cost every call 0.2 us. In place,
     c is x and d is a, and neither needs a second look.
     """
-    if _is_compiling() or type(x) is not Tensor or x.is_neg():
+    if is_compiling() or type(x) is not Tensor or x.is_neg():
         return True
     usual = (
         (a is None or (type(a) in _USUAL and not a.is_neg()))
         and (b is None or b is x or (type(b) in _USUAL and not b.is_neg()))
         and (c is None or c is x or (type(c) in _USUAL and not c.is_neg()))
         and (d is None or d is a or d is False or (type(d) in _USUAL and not d.is_neg()))
+        and (e is None or (type(e) in _USUAL and not e.is_neg()))
+        and (f is None or (type(f) in _USUAL and not f.is_neg()))
+        and (g is None or (type(g) in _USUAL and not g.is_neg()))
+        and (h is None or (type(h) in _USUAL and not h.is_neg()))
     )
     return (
-        (not usual and _any_unusual(a, b, c, d))
+        (not usual and _any_unusual(a, b, c, d, e, f, g, h))
         or (_any_unusual(*more) if more else False)
-        or (_is_grad_enabled() and _any_requires_grad(x, a, b, c, d, *more))
+        or (_is_grad_enabled() and _any_requires_grad(x, a, b, c, d, e, f, g, h, *more))
         or _dispatch_modes() > 0
         or _is_jit_tracing()
         or _forward_ad._current_level >= 0

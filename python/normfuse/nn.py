@@ -55,29 +55,36 @@ class RMSNorm(torch.nn.RMSNorm):
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
     def _rows(self, name: str, tensor: Tensor) -> Tensor:
-        dims = len(self.normalized_shape)
-        if expect_tensor(name, tensor).shape[-dims:] != self.normalized_shape:
+        shape = self.normalized_shape
+        is_plain = len(shape) == 1 and type(tensor) is Tensor and not tensor.is_nested
+        if is_plain and tensor.ndim and tensor.shape[-1] == shape[0]:
+            return tensor  # the norm checks the rest
+        if expect_tensor(name, tensor).shape[-len(shape) :] != shape:
             raise ValueError(
-                f"{name} has shape {list(tensor.shape)}, but must end in "
-                f"{list(self.normalized_shape)}"
+                f"{name} has shape {list(tensor.shape)}, but must end in {list(shape)}"
             )
-        return tensor if dims == 1 else tensor.flatten(-dims)
+        return tensor if len(shape) == 1 else tensor.flatten(-len(shape))
 
-    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+    def forward(
+        self, x: Tensor, residual: Tensor | None = None, *, prefetch: Tensor | None = None
+    ) -> Any:
         rows, weight = self._rows("x", x), self.weight
         is_flat = len(self.normalized_shape) == 1
         scale = None if weight is None else _beside(weight if is_flat else weight.flatten(), x)
-        options: dict[str, Any] = {
-            "eps": _DEFAULT_EPS if self.eps is None else self.eps,
-            "weight_offset": self.weight_offset,
-            "round_before_weight": self.round_before_weight,
-            "memory_efficient": self.memory_efficient,
-        }
+        eps = _DEFAULT_EPS if self.eps is None else self.eps
         if residual is None:
-            y = rms_norm(rows, scale, **options)
+            y = rms_norm(
+                rows, scale, eps, weight_offset=self.weight_offset,
+                round_before_weight=self.round_before_weight,
+                memory_efficient=self.memory_efficient, prefetch=prefetch,
+            )  # fmt: skip
             return y if is_flat else y.view(x.shape)
-        residual = _beside(self._rows("residual", residual), x)
-        y, total = add_rms_norm(rows, residual, scale, round_sum=self.round_sum, **options)
+        y, total = add_rms_norm(
+            rows, _beside(self._rows("residual", residual), x), scale, eps,
+            weight_offset=self.weight_offset, round_sum=self.round_sum,
+            round_before_weight=self.round_before_weight, memory_efficient=self.memory_efficient,
+            prefetch=prefetch,
+        )  # fmt: skip
         return (y, total) if is_flat else (y.view(x.shape), total.view(x.shape))
 
     def extra_repr(self) -> str:

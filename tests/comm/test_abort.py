@@ -99,10 +99,10 @@ def stuck_kernels(rank, n, folder):
             if rank == 0:
                 endpoint = comms[0]._endpoint
                 calls = []
-                endpoint.submit = calls.append
+                endpoint.serves, endpoint.submit = lambda *_: False, calls.append
                 case(comms[0], 0)
                 run = endpoint._connection.transport.run
-                del endpoint.submit
+                del endpoint.serves, endpoint.submit
                 starter(comms[0], patch)(lambda: run(*calls))
                 del endpoint
             yield comms if rank == 0 else None

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from normfuse import Communicator, Experts, Fp8
-from normfuse.comm import communicator, connect, native
+from normfuse.comm import calls, connect, native
 from normfuse.comm.call import balanced_split
 from normfuse.comm.distributed import TorchTransport
 from normfuse.comm.rendezvous import Rendezvous
@@ -169,7 +169,7 @@ def test_a_bad_call(make_ranks, transport, group, monkeypatch, case):
     message = message_of(comm)
     assert message_of(on_torch_transport(comm, group)) == message
     if transport == "native":
-        monkeypatch.setattr(communicator, "split_rows", unchecked_split)
+        monkeypatch.setattr(calls, "split_rows", unchecked_split)
         monkeypatch.setattr(native, "check_call", lambda call, settings: None)
         assert message_of(comm) == message
     assert calls_made(comm) == (0, 0)

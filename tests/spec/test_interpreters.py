@@ -221,5 +221,5 @@ def test_a_collective_gets_one_error(simulator):
         call = Call(constants.ALL_REDUCE, draw.source(x, r), None, None, 0, r, Request(), [3, 2])
         flat = *call[:5], *r[:POSITIONAL], *call.second[:POSITIONAL], *tail_of(r, "1")
         outcomes.append(outcome(simulator, check_call, call, connection.settings))
-        assert outcome(simulator, connection.transport._launch, *flat) == outcomes[-1], seed
+        assert outcome(simulator, connection.transport.launch, *flat) == outcomes[-1], seed
     assert_varied(outcomes, 40)

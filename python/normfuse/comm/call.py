@@ -40,6 +40,7 @@ class Call(NamedTuple):
     second: Request
     counts: Sequence[int]  # each rank's rows
     tag: int = 0
+    prefetch: Tensor | None = None
 
     @property
     def rows(self) -> int:

@@ -2,33 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from normfuse.comm.call import Call
-from normfuse.comm.checks import split_rows
+from normfuse.comm.calls import add_norm, gather_dual, plain
 from normfuse.comm.connect import Config, connect
 from normfuse.comm.connection import Connection
 from normfuse.comm.endpoint import Endpoint
 from normfuse.comm.options import AllReduceOptions, Counts, GatherOptions, ReduceScatterOptions
 from normfuse.comm.shapes import as_given, as_rows, given_shape
-from normfuse.ops.experts import Source, with_source
+from normfuse.ops.experts import Source
 from normfuse.ops.options import option_flags
-from normfuse.ops.outputs import Fp8, Output, Quantized, residual_out_for, with_out
-from normfuse.ops.sandwich import with_post_norm
-from normfuse.runtime.expect import expect_integer, expect_tensor
-from normfuse.runtime.request import Request
-from normfuse.spec import constants, flags
+from normfuse.ops.outputs import Fp8, Output, Quantized
+from normfuse.spec.constants import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
+from normfuse.spec.flags import HOLD_DEPENDENTS, PDL, SHARDED_RESIDUAL
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
 TransportName = Literal["auto", "native", "iris", "torch"]
-_UNUSED = Request()
-_COPY = Request(flags=flags.PASS_THROUGH | flags.PDL)
 
 
 class Communicator:
@@ -38,7 +33,7 @@ class Communicator:
     plain one followed by the local norm, bit for bit. A wait that outlasts `timeout` seconds fills
     the outputs with NaN; `check()` and every later call then raise CollectiveError.
     Calls are matched by position, so give each a `tag`, such as its step: ranks whose tags differ
-    then get that error, and not a wrong sum.
+    then get that error, and not a wrong sum. `prefetch` hints at what the next kernel will read.
 
     max_tokens, hidden: the most rows and columns, before a scatter or after a gather.
     device: where the tensors will be; by default the current GPU, or the CPU if there is none.
@@ -95,81 +90,37 @@ class Communicator:
         """Wait for the device and return the workspace. Replay no graph of these calls after."""
         self._endpoint.close()
 
-    def _split(
-        self, op: int, x: Tensor, request: Request, counts: Counts
-    ) -> tuple[list[int], tuple[int, int]]:
-        """(each rank's rows, the shape of the result)"""
-        counts = split_rows(op, x, request, counts, self._endpoint.settings)
-        return counts, (
-            counts[self.rank] if op == constants.REDUCE_SCATTER else sum(counts),
-            x.shape[1],
-        )
-
-    def _plain(self, op: int, x: Any, counts: Counts, out: Tensor | None, tag: int) -> Tensor:
-        sums = op in (constants.ALL_REDUCE, constants.REDUCE_SCATTER)
-        x, request = with_source(x, _COPY) if sums else (x, _COPY)
-        counts, shape = self._split(op, x, request, counts)
-        request, result = with_out(request, x, shape, None, out)
-        self._endpoint.submit(Call(op, x, None, None, 0, request, _UNUSED, counts, tag))
-        return expect_tensor("out", result)
-
-    def all_reduce(self, x: Source, *, out: Tensor | None = None, tag: int = 0) -> Tensor:
+    def all_reduce(
+        self, x: Source, *, out: Tensor | None = None, tag: int = 0, prefetch: Tensor | None = None
+    ) -> Tensor:
         """The sum of every rank's x. `out=x` works in place. x may be an `Experts`."""
+        if type(x) is Tensor and x.ndim == 2:
+            return plain(self._endpoint, ALL_REDUCE, x, None, out, tag, prefetch)
         shape = given_shape(x)
         rows, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
-        rows = self._plain(constants.ALL_REDUCE, rows, None, target, tag)
+        rows = plain(self._endpoint, ALL_REDUCE, rows, None, target, tag, prefetch)
         total: Tensor = as_given(rows, out, shape)
         return total
 
     def reduce_scatter(
-        self, x: Source, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0
-    ) -> Tensor:
+        self, x: Source, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0,
+        prefetch: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         """This rank's rows of the sum. `counts` gives each rank's; by default they are balanced."""
-        return self._plain(constants.REDUCE_SCATTER, x, counts, out, tag)
+        return plain(self._endpoint, REDUCE_SCATTER, x, counts, out, tag, prefetch)
 
     def all_gather(
-        self, x: Tensor, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0
-    ) -> Tensor:
+        self, x: Tensor, *, counts: Counts = None, out: Tensor | None = None, tag: int = 0,
+        prefetch: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         """Every rank's rows, in rank order. `counts` gives each rank's; the default is equal."""
-        return self._plain(constants.ALL_GATHER, x, counts, out, tag)
+        return plain(self._endpoint, ALL_GATHER, x, counts, out, tag, prefetch)
 
-    def all_to_all(self, x: Tensor, *, out: Tensor | None = None, tag: int = 0) -> Tensor:
+    def all_to_all(
+        self, x: Tensor, *, out: Tensor | None = None, tag: int = 0, prefetch: Tensor | None = None
+    ) -> Tensor:
         """Send the r-th of equal chunks of rows to rank r, and return what arrives, in order."""
-        return self._plain(constants.ALL_TO_ALL, x, None, out, tag)
-
-    def _add_norm(
-        self,
-        op: int,
-        x: Any,
-        add_in: Tensor | None,
-        request: Request,
-        quant: Fp8 | None,
-        out: Output | Quantized,
-        total: Any,
-        counts: Counts,
-        max_sms: int | None,
-        tag: int,
-    ) -> tuple[Any, Any]:
-        if add_in is not None and op != constants.REDUCE_SCATTER:
-            raise ValueError("add_in must be None except in a reduce-scatter")
-        is_sharded, residual = request.flags & flags.SHARDED_RESIDUAL, request.residual
-        if is_sharded and (op != constants.ALL_REDUCE or (residual is None and total is False)):
-            raise ValueError("a sharded residual needs an all-reduce and a residual")
-        x, request = with_source(x, request)
-        counts, shape = self._split(op, x, request, counts)
-        if residual is None and total is None:
-            total = x.new_empty(counts[self.rank] if is_sharded else shape[0], shape[1])
-        else:
-            total = residual_out_for(
-                x if residual is None else expect_tensor("residual", residual), total
-            )
-        if out is False and quant is None and total is not None:
-            request, y = request._replace(residual_out=total), None
-        else:
-            request, y = with_out(request, x, shape, quant, out, total)
-        sms = _sms(max_sms)
-        self._endpoint.submit(Call(op, x, add_in, None, sms, request, _UNUSED, counts, tag))
-        return y, total
+        return plain(self._endpoint, ALL_TO_ALL, x, None, out, tag, prefetch)
 
     @overload
     def all_reduce_rms_norm(
@@ -213,6 +164,7 @@ class Communicator:
         post_weight: Tensor | None = None,
         post_eps: float | None = None,
         residual_scale: float | Tensor | None = None,
+        prefetch: Tensor | None = None,
     ) -> tuple[Tensor | Quantized | None, Tensor]:
         """`add_rms_norm` of the sum of every rank's x: (y, residual_out).
 
@@ -224,22 +176,26 @@ class Communicator:
         of the GPU. `hold_dependents` keeps PDL dependents back until the kernel ends. Only a
         reduce-scatter has an `add_in`.
         """
-        shape, given = given_shape(x), residual_out
-        if not sharded_residual:
-            residual = as_rows("residual", residual, shape)
-            residual_out = as_rows("residual_out", given, shape, True)
-        options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
-        request = Request(
-            residual, weight, eps=eps, multiplier=multiplier, weight_offset=weight_offset,
-            flags=options,
+        options = PDL
+        if round_sum or round_before_weight or not pdl or hold_dependents or sharded_residual:
+            options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
+        shape: torch.Size | None = None
+        target, total = out, residual_out
+        if type(x) is not Tensor or x.ndim != 2:
+            shape = given_shape(x)
+            if not sharded_residual:
+                residual = as_rows("residual", residual, shape)
+                total = as_rows("residual_out", total, shape, True)
+            x, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
+        results = add_norm(
+            self._endpoint, ALL_REDUCE, x, add_in, residual, weight, quant, target, total, eps,
+            multiplier, weight_offset, options, post_weight, post_eps, residual_scale, counts,
+            max_sms, tag, prefetch,
         )  # fmt: skip
-        request = with_post_norm(request, post_weight, post_eps, residual_scale)
-        rows, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
-        y, total = self._add_norm(
-            constants.ALL_REDUCE, rows, add_in, request, quant, target, residual_out, counts,
-            max_sms, tag,
-        )  # fmt: skip
-        return as_given(y, out, shape), total if sharded_residual else as_given(total, given, shape)
+        if shape is None:
+            return results
+        y = as_given(results[0], out, shape)
+        return y, results[1] if sharded_residual else as_given(results[1], residual_out, shape)
 
     @overload
     def reduce_scatter_rms_norm(
@@ -283,20 +239,19 @@ class Communicator:
         post_weight: Tensor | None = None,
         post_eps: float | None = None,
         residual_scale: float | Tensor | None = None,
+        prefetch: Tensor | None = None,
     ) -> tuple[Tensor | Quantized | None, Tensor]:
         """`add_rms_norm` of this rank's rows of the sum, plus `add_in`: (y, residual_out).
 
         The options are those of `all_reduce_rms_norm`, which alone has a `sharded_residual`.
         """
-        options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
-        request = Request(
-            residual, weight, eps=eps, multiplier=multiplier, weight_offset=weight_offset,
-            flags=options,
-        )  # fmt: skip
-        request = with_post_norm(request, post_weight, post_eps, residual_scale)
-        return self._add_norm(
-            constants.REDUCE_SCATTER, x, add_in, request, quant, out, residual_out, counts,
-            max_sms, tag,
+        options = PDL
+        if round_sum or round_before_weight or not pdl or hold_dependents or sharded_residual:
+            options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
+        return add_norm(
+            self._endpoint, REDUCE_SCATTER, x, add_in, residual, weight, quant, out, residual_out,
+            eps, multiplier, weight_offset, options, post_weight, post_eps, residual_scale, counts,
+            max_sms, tag, prefetch,
         )  # fmt: skip
 
     @overload
@@ -333,31 +288,21 @@ class Communicator:
         max_sms: int | None = None,
         hold_dependents: bool = False,
         tag: int = 0,
+        prefetch: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | Quantized, Tensor | Quantized]:
         """Gather rows of [first | second | rest], and normalise the parts that the weights cover.
 
         Returns (gathered, y1, y2). `out1` or `out2` may be its own columns of `out`.
         """
-        op, sms = constants.ALL_GATHER, _sms(max_sms)
-        counts, shape = self._split(op, x, _UNUSED, counts)
-        width1 = expect_tensor("weight1", weight1).numel()
-        width2 = expect_tensor("weight2", weight2).numel()
-        options = _flags(False, round_before_weight, pdl, hold_dependents, False)
-        first = Request(weight=weight1, eps=eps, weight_offset=weight_offset, flags=options)
-        second = first._replace(weight=weight2, eps=eps if eps2 is None else eps2)
-        first, y1 = with_out(first, x, (shape[0], width1), quant, out1)
-        second, y2 = with_out(second, x, (shape[0], width2), quant2, out2)
-        gathered = x.new_empty(shape) if out is None else out
-        self._endpoint.submit(Call(op, x, None, gathered, sms, first, second, counts, tag))
-        return gathered, y1, y2
+        options = PDL
+        if round_before_weight or not pdl or hold_dependents:
+            options = _flags(False, round_before_weight, pdl, hold_dependents, False)
+        return gather_dual(
+            self._endpoint, x, out, weight1, weight2, quant, quant2, out1, out2, eps,
+            eps if eps2 is None else eps2, weight_offset, options, counts, max_sms, tag, prefetch,
+        )  # fmt: skip
 
 
 def _flags(round_sum: bool, round_before_weight: bool, pdl: bool, hold: bool, sharded: bool) -> int:
-    own = (flags.HOLD_DEPENDENTS if hold else 0) | (flags.SHARDED_RESIDUAL if sharded else 0)
+    own = (HOLD_DEPENDENTS if hold else 0) | (SHARDED_RESIDUAL if sharded else 0)
     return own | option_flags(round_sum, round_before_weight, pdl)
-
-
-def _sms(max_sms: int | None) -> int:
-    if max_sms is not None:
-        expect_integer("max_sms", max_sms, 1, 2**31 - 1)
-    return max_sms or 0

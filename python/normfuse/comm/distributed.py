@@ -33,8 +33,9 @@ class TorchTransport:
         self._nccl = nccl.Queue(group)
 
     def failures(self) -> dict[int, int]:
-        own = {self._settings.rank: constants.ABORTED} if self._nccl.was_aborted else {}
-        return self._failures or own
+        if self._failures or not self._nccl.was_aborted:
+            return self._failures
+        return {self._settings.rank: constants.ABORTED}
 
     def abort(self) -> None:
         self._failures = self._failures or {self._settings.rank: constants.ABORTED}

@@ -7,12 +7,14 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from normfuse._torch import current_raw_stream, mark_written, needs_operator
+from normfuse._torch import current_raw_stream, is_compiling, mark_written, needs_operator
 from normfuse.comm.call import Call
 from normfuse.comm.checks import read_tag
 from normfuse.comm.connection import Connection, leaving
 from normfuse.comm.errors import CollectiveError
+from normfuse.comm.native import NativeTransport
 from normfuse.runtime.expect import expect_device, expect_tensor
+from normfuse.runtime.hints import crosses, expect_hint, for_operator, hint_tail
 from normfuse.runtime.log import warn_once
 from normfuse.runtime.operands import read_operands
 from normfuse.runtime.request import tensors_of
@@ -32,6 +34,9 @@ class Endpoint:
         self._number = next(_numbers)
         _ENDPOINTS[self._number] = self
         self._order, self._is_closed = connection.order, False
+        self._is_native = isinstance(connection.transport, NativeTransport)
+        device = self.settings.device
+        self._on_gpu, self._gpu, self._raw_stream = device.type == "cuda", device.index, -1
 
     def _open(self) -> Connection:
         if self._connection is None or self._is_closed:
@@ -69,12 +74,53 @@ class Endpoint:
 
     def _follow_last_call(self) -> None:
         """Calls run in the order that they are made, even on different streams."""
-        device, last = self.settings.device, self._stream
-        if last is not None and last.cuda_stream == current_raw_stream(device.index):
+        if current_raw_stream(self._gpu) == self._raw_stream:
             return
-        self._stream = torch.cuda.current_stream(device)
-        if last is not None and _is_capturing(last) == _is_capturing(self._stream):
-            self._stream.wait_stream(last)
+        last, stream = self._stream, torch.cuda.current_stream(self.settings.device)
+        self._stream, self._raw_stream = stream, stream.cuda_stream
+        if last is not None and _is_capturing(last) == _is_capturing(stream):
+            stream.wait_stream(last)
+
+    def serves(self, x: Any, counts: Any, tag: int) -> bool:
+        """Might `launch` take this call? The FFI would read other counts as none, or as a tail."""
+        return (
+            not is_compiling()
+            and self._is_native
+            and type(x) is Tensor
+            and x.is_cuda is self._on_gpu
+            and type(tag) is int
+            and (counts is None or (type(counts) in (list, tuple)
+                                    and len(counts) == self.settings.ranks
+                                    and type(counts[0]) is int))
+        )  # fmt: skip
+
+    def launch(
+        self, arguments: tuple[Any, ...], written: list[Tensor], counts: Any,
+        tail: tuple[Any, ...], tag: int, prefetch: Tensor | None,
+    ) -> bool:  # fmt: skip
+        """Hand the object its arguments, unchecked. False means that it did nothing with them."""
+        connection: Any = self._connection
+        if self._is_closed or (connection.for_cpu is not None and connection.for_cpu.failures()):
+            return False
+        if counts is not None:
+            arguments += tuple(counts)
+        if tag:
+            tail += "tag", tag
+        if prefetch is not None:
+            tail += hint_tail(prefetch, arguments[1])
+        if self._on_gpu:
+            self._follow_last_call()
+        try:
+            connection.transport.launch(*(arguments + tail))
+        except RuntimeError:
+            tensors = [each for each in arguments + tail if isinstance(each, Tensor)]
+            if connection.failures() or not all(map(crosses, tensors)):
+                return False
+            raise  # it is the driver's, and a part of the call may have been launched
+        except Exception:
+            return False
+        mark_written(written)
+        return True
 
     def run(self, call: Call) -> None:
         connection = self._open()
@@ -109,6 +155,8 @@ class Endpoint:
     def submit(self, call: Call) -> None:
         if type(call.tag) is not int or call.tag:
             call = call._replace(tag=read_tag(call.tag))
+        if call.prefetch is not None:
+            expect_hint(call.prefetch)
         tensors = *call[1:4], *tensors_of(call.first)
         if call.gathered is not None:
             tensors += tensors_of(call.second)
@@ -123,7 +171,10 @@ class Endpoint:
         library.refuse_gradients("collectives", *tensors)
         requests = *schemas.arguments(first), *schemas.arguments(second)
         tail = schemas.tail_arguments(schemas.COLLECTIVE, first, second)
-        _collective(self._order, self._number, *call[:5], call.counts, *requests, call.tag, *tail)
+        _collective(
+            self._order, self._number, *call[:5], call.counts, *requests, call.tag, *tail,
+            prefetch=for_operator(call.prefetch, call.x),
+        )  # fmt: skip
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -131,7 +182,7 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _run_traced(order: Tensor, number: int, *flat: Any) -> None:
+def _run_traced(order: Tensor, number: int, *flat: Any, prefetch: Tensor | None = None) -> None:
     if number not in _ENDPOINTS:
         raise RuntimeError("the communicator that this graph was traced with no longer exists")
     counts, rest, size = flat[5], flat[6:], schemas.REQUEST_ARGUMENTS
@@ -139,14 +190,14 @@ def _run_traced(order: Tensor, number: int, *flat: Any) -> None:
     first, second = schemas.requests_from(
         [rest[:size], rest[size : 2 * size]], schemas.COLLECTIVE, tail
     )
-    _ENDPOINTS[number].run(Call._make((*flat[:5], first, second, counts, tag)))
+    _ENDPOINTS[number].run(Call._make((*flat[:5], first, second, counts, tag, prefetch)))
 
 
 _collective = library.define(
     "collective(Tensor(o!) order, int channel, int op, Tensor x, Tensor? add_in, "
     "Tensor(g!)? gathered, int max_sms, SymInt[] counts, "
     f"{schemas.request('1')}, {schemas.request('2')}, SymInt tag=0"
-    f"{schemas.declared(schemas.COLLECTIVE, '1', '2')}) -> ()",
+    f"{schemas.declared(schemas.COLLECTIVE, '1', '2')}{schemas.HINT_AFTER_TAIL}) -> ()",
     _run_traced,
-    lambda *arguments: None,
+    lambda *arguments, prefetch=None: None,
 )

@@ -9,6 +9,7 @@ from normfuse.comm.checks import check_call
 from normfuse.comm.heap import Slab
 from normfuse.comm.status import Status
 from normfuse.runtime import backends, devices, objects
+from normfuse.runtime.hints import hint_tail
 from normfuse.runtime.request import POSITIONAL, tail_of
 from normfuse.spec import constants
 
@@ -37,7 +38,7 @@ class NativeTransport:
         self._settings = settings
         self.failures, self.abort, self.leaving = status.failures, status.abort, status.leaving
         module.init_workspace(slab.local, *_limits(settings))
-        self._launch = module.make_communicator(
+        self.launch = module.make_communicator(
             objects.ffi_device(settings.device),
             *_limits(settings),
             settings.rank,
@@ -58,8 +59,10 @@ class NativeTransport:
             tail += tail_of(call.second, "2")
         if call.tag:
             tail += "tag", call.tag
+        if call.prefetch is not None:
+            tail += hint_tail(call.prefetch, call.x)
         try:
-            self._launch(*call[:5], *requests, *counts, *tail)
+            self.launch(*call[:5], *requests, *counts, *tail)
         except Exception:
             check_call(call, self._settings)  # some bad input fails on its way into the FFI
             raise

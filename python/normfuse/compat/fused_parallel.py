@@ -1,12 +1,17 @@
 """TokenSpeed's dual norm. The compiled object exports a function of the same name and arguments."""
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from normfuse import dual_rms_norm
 from normfuse.compat.gradients import detached
 from normfuse.runtime.expect import expect_tensor
 
 __all__ = ["rmsnorm_fused_parallel"]
+
+
+def _expect_outputs(output1: object, output2: object) -> None:
+    expect_tensor("output1", output1)
+    expect_tensor("output2", output2)
 
 
 def rmsnorm_fused_parallel(
@@ -23,8 +28,15 @@ def rmsnorm_fused_parallel(
 
     Autograd does not see the call. `enable_pdl=None` means on.
     """
-    out1, out2 = expect_tensor("output1", output1), expect_tensor("output2", output2)
-    dual_rms_norm(
-        detached(input1), detached(weight1), detached(input2), detached(weight2), eps,
-        out1=detached(out1), out2=detached(out2), pdl=enable_pdl is None or enable_pdl,
-    )  # fmt: skip
+    if output1 is None or output2 is None:  # which would have them allocated
+        _expect_outputs(output1, output2)
+    if is_grad_enabled():
+        input1, weight1, output1, input2, weight2, output2 = map(
+            detached, (input1, weight1, output1, input2, weight2, output2)
+        )
+    pdl = enable_pdl is None or enable_pdl
+    try:
+        dual_rms_norm(input1, weight1, input2, weight2, eps, out1=output1, out2=output2, pdl=pdl)
+    except Exception:
+        _expect_outputs(output1, output2)  # by their names here
+        raise

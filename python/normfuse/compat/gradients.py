@@ -13,6 +13,6 @@ def detached(value: T) -> T:
     Unlike torch.no_grad(), this costs little, and a result that is a view can still be changed in
     place.
     """
-    if is_grad_enabled() and isinstance(value, Tensor) and value.requires_grad:
+    if is_grad_enabled() and getattr(value, "requires_grad", False) and isinstance(value, Tensor):
         return cast(T, value.detach())
     return value

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from normfuse import Communicator
 from normfuse.comm.call import balanced_split
@@ -190,10 +190,11 @@ class IrisAllReduceResidualRMSNorm(_State):
         residual_out: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """(norm_out, residual_out)"""
-        y, total = self.communicator.all_reduce_rms_norm(
-            detached(input_tensor), detached(residual), detached(weight), eps,
-            out=detached(norm_out), residual_out=detached(residual_out),
-        )  # fmt: skip
+        x, r, w, out, r_out = input_tensor, residual, weight, norm_out, residual_out
+        if is_grad_enabled():
+            x, r, w = detached(x), detached(r), detached(w)
+            out, r_out = detached(out), detached(r_out)
+        y, total = self.communicator.all_reduce_rms_norm(x, r, w, eps, out=out, residual_out=r_out)
         return y if norm_out is None else norm_out, total if residual_out is None else residual_out
 
 

@@ -6,7 +6,6 @@ and takes fp32's epsilon, as `F.rms_norm` does.
 """
 
 from enum import Enum
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,21 +62,21 @@ def _forward(
     kernel_backend: Enum | None,
     memory_efficient: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    expect_rows("x", x)
+    if output_std or eps is None or kernel_backend is not None or type(x) is not Tensor:
+        expect_rows("x", x)  # otherwise the norm is the first to use it
     s = x.new_empty(x.shape[:-1], dtype=torch.float32) if output_std else None
     if _is_reference(kernel_backend):
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         x = x if multiplier is None else x * expect_number("multiplier", multiplier)
         return *reference_norm(x, residual, weight, eps, round_sum=True, rstd_out=s), s
-    options: dict[str, Any] = {
-        "eps": _eps(eps, x),
-        "multiplier": 1.0 if multiplier is None else multiplier,
-        "round_before_weight": True,
-        "rstd_out": s,
-    }
+    eps, multiplier = _eps(eps, x), 1.0 if multiplier is None else multiplier
+    # fmt: off
     if residual is None:
-        return rms_norm(x, weight, memory_efficient=memory_efficient, **options), None, s
-    y, xr = add_rms_norm(x, residual, weight, memory_efficient=memory_efficient, **options)
+        return rms_norm(x, weight, eps, multiplier=multiplier, round_before_weight=True,
+                        rstd_out=s, memory_efficient=memory_efficient), None, s
+    y, xr = add_rms_norm(x, residual, weight, eps, multiplier=multiplier, round_before_weight=True,
+                         rstd_out=s, memory_efficient=memory_efficient)
+    # fmt: on
     return y, xr, s
 
 
@@ -92,8 +91,8 @@ def fused_residual_add_rmsnorm(
     kernel_backend: Enum | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The norm of `multiplier * x + residual`, and that sum if there is a residual."""
-    arguments = x, residual, weight, eps, multiplier
-    return _forward(*arguments, False, kernel_backend, memory_efficient)[:2]
+    made = _forward(x, residual, weight, eps, multiplier, False, kernel_backend, memory_efficient)
+    return made[:2]
 
 
 def rmsnorm(
@@ -105,9 +104,7 @@ def rmsnorm(
     kernel_backend: Enum | None = None,
 ) -> Tensor:
     """The norm of x."""
-    return fused_residual_add_rmsnorm(
-        x, None, weight, eps, None, memory_efficient, kernel_backend=kernel_backend
-    )[0]
+    return _forward(x, None, weight, eps, None, False, kernel_backend, memory_efficient)[0]
 
 
 def fused_residual_add_rmsnorm_forward(

@@ -17,11 +17,12 @@ def rms_norm_fp8(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     pdl: bool = True,
+    prefetch: Tensor | None = None,
 ) -> Quantized:
     """`rms_norm`, quantised. An earlier result may be passed as `out`."""
     return rms_norm(
         x, weight, eps, quant=expect_quant(quant), out=out, weight_offset=weight_offset,
-        round_before_weight=round_before_weight, pdl=pdl,
+        round_before_weight=round_before_weight, pdl=pdl, prefetch=prefetch,
     )  # fmt: skip
 
 
@@ -39,12 +40,13 @@ def add_rms_norm_fp8(
     round_sum: bool = False,
     round_before_weight: bool = False,
     pdl: bool = True,
+    prefetch: Tensor | None = None,
 ) -> tuple[Quantized, Tensor]:
     """`add_rms_norm`, quantised: (result, residual_out)."""
     return add_rms_norm(
         x, residual, weight, eps, quant=expect_quant(quant), out=out, residual_out=residual_out,
         multiplier=multiplier, weight_offset=weight_offset, round_sum=round_sum,
-        round_before_weight=round_before_weight, pdl=pdl,
+        round_before_weight=round_before_weight, pdl=pdl, prefetch=prefetch,
     )  # fmt: skip
 
 
@@ -63,10 +65,11 @@ def dual_rms_norm_fp8(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     pdl: bool = True,
+    prefetch: Tensor | None = None,
 ) -> tuple[Quantized, Tensor | Quantized]:
     """`dual_rms_norm` with the first result quantised, and the second too given a `quant2`."""
     return dual_rms_norm(
         x1, weight1, x2, weight2, eps, eps2=eps2, quant=expect_quant(quant), quant2=quant2,
         out1=out1, out2=out2, weight_offset=weight_offset,
-        round_before_weight=round_before_weight, pdl=pdl,
+        round_before_weight=round_before_weight, pdl=pdl, prefetch=prefetch,
     )  # fmt: skip

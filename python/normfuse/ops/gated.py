@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 
 from torch import Tensor
 
-from normfuse._torch import mark_written, needs_operator
-from normfuse.ops import general
+from normfuse.ops import direct, general
+from normfuse.ops.direct import spell
 from normfuse.ops.general import Asked
 from normfuse.ops.options import GateOptions, option_flags, read_group_size
 from normfuse.ops.outputs import Fp8, Output, Quantized
-from normfuse.runtime.eager import new_like, run_flat
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import Request
+from normfuse.spec.flags import PDL
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,6 +48,7 @@ def gated_rms_norm(
     quant: Fp8 | None = None,
     out: Output | Quantized = None,
     pdl: bool = True,
+    prefetch: Tensor | None = None,
 ) -> Any:
     """`rms_norm(x) * activation(gate)`, or with `gate_first` `rms_norm(x * activation(gate))`.
 
@@ -56,24 +57,26 @@ def gated_rms_norm(
     """
     if activation not in ("silu", "sigmoid"):
         raise ValueError(f'activation is {activation!r}, but must be "silu" or "sigmoid"')
-    flags, sigmoid = option_flags(False, round_before_weight, pdl), activation == "sigmoid"
+    flags = option_flags(False, round_before_weight, pdl) if round_before_weight or not pdl else PDL
+    sigmoid = activation == "sigmoid"
     group = 0 if group_size is None else read_group_size(group_size)
-    if quant is not None or gate is None or out is False or needs_operator(x, gate, weight, out):
-        request = Request(
-            weight=weight, eps=eps, weight_offset=weight_offset, flags=flags,
-            gate=expect_tensor("gate", gate), gate_first=bool(gate_first), sigmoid=sigmoid,
-            group_size=group,
-        )  # fmt: skip
-        return general.run(Asked(x, request, quant, out))[0][0]
+    # A scale that spans groups needs a y, which the general way makes.
+    if gate is not None and (quant is None or not group) and (
+        spelled := spell(x, None, weight, quant, out, False, None,
+                         eps, 1.0, weight_offset, flags, gate)
+    ):  # fmt: skip
+        tail: direct.Flat = "gate", gate
+        if sigmoid:
+            tail += "sigmoid", True
+        if gate_first:
+            tail += "gate_first", True
+        if group:
+            tail += "group_size", group
+        return direct.run(x, spelled, tail, prefetch)[0]
 
-    y = new_like(x) if out is None else out
-    arguments: tuple[object, ...] = (
-        x, None, weight, y, None, None, None, None, eps, 1.0, weight_offset, 1.0, flags,
-        "gate", gate,
+    request = Request(
+        weight=weight, eps=eps, weight_offset=weight_offset, flags=flags,
+        gate=expect_tensor("gate", gate), gate_first=bool(gate_first), sigmoid=sigmoid,
+        group_size=group,
     )  # fmt: skip
-    if sigmoid or gate_first or group:
-        arguments += "sigmoid", sigmoid, "gate_first", bool(gate_first), "group_size", group
-    run_flat(arguments)
-    if out is not None:
-        mark_written((out,))
-    return y
+    return general.run(Asked(x, request, quant, out), prefetch=prefetch)[0][0]

@@ -1,6 +1,6 @@
 """The way for any local call: give each request its outputs, and run it eagerly or as an operator.
 
-Each function has a shorter one for its plain eager calls.
+Most eager calls take the shorter one in direct.py.
 """
 
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from normfuse._torch import needs_operator
 from normfuse.ops.outputs import Fp8, Output, Quantized, residual_out_for, with_out
 from normfuse.runtime.checks import source_shape
 from normfuse.runtime.expect import expect_rows, expect_tensor
+from normfuse.runtime.hints import for_operator
 from normfuse.runtime.request import Request, scale_spans_groups, suffixes, tensors_of
 from normfuse.spec.operands import FORWARD
 from normfuse.torch_ops import autograd, fusions, library
@@ -53,7 +54,9 @@ def _leaves_y_out(one: Asked) -> bool:
     return one.out is False and one.quant is None and (has_sum or one.request.rstd is not None)
 
 
-def _differentiable(asked: tuple[Asked, ...], memory_efficient: bool) -> list[Results] | None:
+def _differentiable(
+    asked: tuple[Asked, ...], memory_efficient: bool, prefetch: Tensor | None
+) -> list[Results] | None:
     """These operators write every output, so a call that leaves one out avoids them if it can."""
     tensors = [tensor for one in asked for tensor in (one.x, *tensors_of(one.request))]
     if not needs_operator(*tensors):
@@ -63,15 +66,18 @@ def _differentiable(asked: tuple[Asked, ...], memory_efficient: bool) -> list[Re
     wants_all = one.out is None and (one.residual_out is None or one.request.residual is None)
     if not wants_all and not library.needs_gradient(*tensors):
         return None
-    made = fusions.differentiable(norms, one.out is None)
-    made = made or autograd.differentiable(norms, memory_efficient)
+    prefetch = for_operator(prefetch, one.x)
+    made = fusions.differentiable(norms, one.out is None, prefetch)
+    made = made or autograd.differentiable(norms, memory_efficient, prefetch)
     return made if wants_all else [(made[0][0], None) if one.out is None else (None, made[0][1])]
 
 
-def run(*asked: Asked, memory_efficient: bool = False) -> list[Results]:
+def run(
+    *asked: Asked, memory_efficient: bool = False, prefetch: Tensor | None = None
+) -> list[Results]:
     """One norm, or the two of a dual norm. Returns each one's (y, residual_out)."""
     obstacle = _why_no_gradient(asked)
-    if obstacle is None and (made := _differentiable(asked, memory_efficient)) is not None:
+    if obstacle is None and (made := _differentiable(asked, memory_efficient, prefetch)):
         return made
 
     norms, results = [], []
@@ -89,5 +95,5 @@ def run(*asked: Asked, memory_efficient: bool = False) -> list[Results]:
             request = request._replace(out=x.new_empty(x.shape))
         norms.append((x, request))
         results.append((y, total))
-    library.run_into(obstacle or "these norms", *norms)
+    library.run_into(obstacle or "these norms", *norms, prefetch=prefetch)
     return results

@@ -27,6 +27,7 @@ class NormOptions(TypedDict, total=False):
     weight_offset: float
     round_before_weight: bool
     pdl: bool
+    prefetch: Tensor | None
 
 
 class AddOptions(NormOptions, total=False):

@@ -35,6 +35,7 @@ class Fp8:
 
 
 BLOCK_SCALES = Fp8()
+COMPUTED_FORMATS = {f.name: f.flag for f in formats.FORMATS if f.rule != "given"}
 
 
 class Quantized(NamedTuple):
@@ -77,29 +78,30 @@ def expect_quant(quant: object) -> Fp8:
     return quant
 
 
-def _with_fp8(
-    request: Request, x: Tensor, shape: Sequence[int], quant: Fp8, out: object, total: object
-) -> tuple[Request, Quantized]:
-    """Give the request FP8 outputs of `shape`: those in `out`, and new ones for the rest."""
+def fp8_outputs(
+    x: Tensor, shape: Sequence[int], quant: Fp8, out: object
+) -> tuple[Quantized, Any, int]:
+    """(the result, the static scale, the flags). What `out` lacks is new, for rows of `shape`."""
     element = devices.element_dtype("e5m2" if quant.e5m2 else "e4m3", x.device)
     if out is None:
-        out = Quantized(x.new_empty(shape, dtype=element))
-    if not isinstance(out, Quantized):
+        values, scales, y = x.new_empty(shape, dtype=element), None, None
+    elif isinstance(out, Quantized):
+        values, scales, y = out
+        expect_tensor("values", values)
+    else:
         raise TypeError(f"out must be a normfuse.Quantized, not {type(out).__name__}")
-    values, scales, y = out
-    expect_tensor("values", values)
     if quant.e5m2:  # the kernels go by the dtype alone
         expect_dtype("values", values.dtype, [element])
     if y is None and quant.keep_unquantized:
         y = x.new_empty(shape)
 
-    options, static_scale = request.flags | (flags.POWER_OF_TWO if quant.power_of_two else 0), 1.0
+    options, static_scale = flags.POWER_OF_TWO if quant.power_of_two else 0, 1.0
     if isinstance(quant.scale, str):
-        format = formats.FORMAT.get(quant.scale)
-        if format is None or format.rule == "given":
+        if quant.scale not in COMPUTED_FORMATS:
             raise ValueError(
                 f'scale is "{quant.scale}", but must be "block", "row", a number or a tensor'
             )
+        format = formats.FORMAT[quant.scale]
         if quant.e5m2 and "e5m2" not in format.elements:
             raise ValueError(f'e5m2 needs a static scale, but scale is "{quant.scale}"')
         options |= format.flag
@@ -108,11 +110,7 @@ def _with_fp8(
         scales = quant.scale
     else:
         scales, static_scale = None, quant.scale
-    request = request._replace(
-        out=y, residual_out=total, values=values, scales=scales, static_scale=static_scale,
-        flags=options,
-    )  # fmt: skip
-    return request, Quantized(values, scales, y)
+    return Quantized(values, scales, y), static_scale, options
 
 
 def with_out(
@@ -124,10 +122,15 @@ def with_out(
     residual_out: object = None,
 ) -> tuple[Request, Any]:
     """FP8 outputs if there is a `quant`, and else a plain one. Each refuses the other's `out`."""
-    if quant is not None:
-        return _with_fp8(request, x, shape, expect_quant(quant), out, residual_out)
-    y = x.new_empty(shape) if out is None else out
-    return request._replace(out=y, residual_out=residual_out), y
+    if quant is None:
+        y = x.new_empty(shape) if out is None else out
+        return request._replace(out=y, residual_out=residual_out), y
+    result, static_scale, options = fp8_outputs(x, shape, expect_quant(quant), out)
+    request = request._replace(
+        out=result.unquantized, residual_out=residual_out, values=result.values,
+        scales=result.scales, static_scale=static_scale, flags=request.flags | options,
+    )  # fmt: skip
+    return request, result
 
 
 def residual_out_for(residual: Tensor, residual_out: Output) -> Any:

@@ -10,7 +10,9 @@ from normfuse.ops.options import option_flags
 from normfuse.runtime.checks import name_as_rope
 from normfuse.runtime.eager import new_like, run_flat
 from normfuse.runtime.expect import expect_tensor
+from normfuse.runtime.hints import hint_tail
 from normfuse.runtime.request import Request
+from normfuse.spec.flags import OUT_IS_X, PDL
 
 
 def qk_rms_norm_rope(
@@ -29,6 +31,7 @@ def qk_rms_norm_rope(
     q_out: Tensor | None = None,
     k_out: Tensor | None = None,
     pdl: bool = True,
+    prefetch: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm` of each head of q and k, [tokens, heads, D], with its first R columns rotated.
 
@@ -38,10 +41,11 @@ def qk_rms_norm_rope(
     axes: integers [R / 2]. `positions` is then [3, tokens], and pair i takes its row axes[i].
     `q_out=q, k_out=k` works in place.
     """
-    flags = option_flags(False, round_before_weight, pdl)
-    tensors = q_weight, k_weight, q_out, k_out, k, cos_sin, positions, axes
+    flags = option_flags(False, round_before_weight, pdl) if round_before_weight or not pdl else PDL
     try:
-        if k is None or cos_sin is None or positions is None or needs_operator(q, *tensors):
+        if (k is None or cos_sin is None or positions is None or needs_operator(
+            q, k, q_weight, q_out, k_out, k_weight, cos_sin, positions, axes
+        )):  # fmt: skip
             first = Request(
                 weight=q_weight, eps=eps, weight_offset=weight_offset, flags=flags,
                 cos_sin=expect_tensor("cos_sin", cos_sin),
@@ -49,13 +53,16 @@ def qk_rms_norm_rope(
                 interleaved=bool(interleaved),
             )  # fmt: skip
             second = first._replace(weight=k_weight)
-            made = general.run(Asked(q, first, None, q_out), Asked(k, second, None, k_out))
+            asked = Asked(q, first, None, q_out), Asked(k, second, None, k_out)
+            made = general.run(*asked, prefetch=prefetch)
             return made[0][0], made[1][0]
 
         results = new_like(q) if q_out is None else q_out, new_like(k) if k_out is None else k_out
-        rest = None, None, None, None, eps, 1.0, weight_offset, 1.0, flags
         arguments: tuple[object, ...] = (
-            q, None, q_weight, results[0], *rest, k, None, k_weight, results[1], *rest,
+            q, None, q_weight, None if q_out is q else results[0], None, None, None, None,
+            eps, 1.0, weight_offset, 1.0, flags | OUT_IS_X if q_out is q else flags,
+            k, None, k_weight, None if k_out is k else results[1], None, None, None, None,
+            eps, 1.0, weight_offset, 1.0, flags | OUT_IS_X if k_out is k else flags,
             "cos_sin1", cos_sin, "positions1", positions,
             "cos_sin2", cos_sin, "positions2", positions,
         )  # fmt: skip
@@ -63,6 +70,8 @@ def qk_rms_norm_rope(
             arguments += "interleaved1", True, "interleaved2", True
         if axes is not None:
             arguments += "axes1", axes, "axes2", axes
+        if prefetch is not None:
+            arguments += hint_tail(prefetch, q)
         run_flat(arguments, 2)
     except (TypeError, ValueError) as error:
         if not torch.compiler.is_dynamo_compiling():

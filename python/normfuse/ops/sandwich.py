@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from torch import Tensor
 
-from normfuse._torch import mark_written, needs_operator
-from normfuse.ops import general
+from normfuse._torch import needs_operator
+from normfuse.ops import direct, general
+from normfuse.ops.direct import spell
 from normfuse.ops.experts import Source, with_source
 from normfuse.ops.general import Asked
 from normfuse.ops.options import SandwichOptions, option_flags
 from normfuse.ops.outputs import Fp8, Output, Quantized
-from normfuse.runtime.eager import new_like, run_flat
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import Request
+from normfuse.spec.flags import PDL
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+POST_NORM_NAMES = "post_weight", "post_eps", "residual_scale", "residual_multiplier"
 
 
 def with_post_norm(
@@ -32,6 +36,21 @@ def with_post_norm(
     if scale is None or isinstance(scale, Tensor):
         return request._replace(residual_scale=scale)
     return request._replace(residual_multiplier=scale)
+
+
+def is_plain_scale(x: Tensor, scale: object) -> bool:
+    """May a call with this `residual_scale` take the short way?"""
+    return not isinstance(scale, Tensor) or not needs_operator(x, scale, None)
+
+
+def post_norm_tail(
+    names: Sequence[str], post_weight: Tensor, eps: float, post_eps: float | None, scale: object
+) -> direct.Flat:
+    """The same operands for the FFI's named tail, where a collective's `names` have a suffix."""
+    tail = names[0], post_weight, names[1], eps if post_eps is None else post_eps
+    if scale is None:
+        return tail
+    return *tail, names[2] if isinstance(scale, Tensor) else names[3], scale
 
 
 @overload
@@ -61,32 +80,28 @@ def sandwich_rms_norm(
     out: Output | Quantized = None,
     residual_out: Output = None,
     pdl: bool = True,
+    prefetch: Tensor | None = None,
 ) -> tuple[Any, Any]:
     """`rms_norm(x, post_weight, post_eps)`, then `add_rms_norm(..., round_sum=True)`: (y, sum).
 
     `residual_scale`, a number or a one-element tensor, multiplies the rounded sum, which is then
     rounded again. `out=False` stops at the sum. The other options apply to both norms.
     """
-    flags = option_flags(False, round_before_weight, pdl)
-    scale = residual_scale if isinstance(residual_scale, Tensor) else None
-    # fmt: off
-    if (quant is not None or post_weight is None or type(residual) is not Tensor or out is False
-            or residual_out is False
-            or needs_operator(x, residual, weight, out, residual_out, post_weight, scale)):
-        request = Request(expect_tensor("residual", residual), weight, eps=eps,
-                          weight_offset=weight_offset, flags=flags)
-        post_weight = expect_tensor("post_weight", post_weight)
-        x, request = with_source(x, with_post_norm(request, post_weight, post_eps, residual_scale))
-        return general.run(Asked(x, request, quant, out, residual_out))[0]
+    flags = option_flags(False, round_before_weight, pdl) if round_before_weight or not pdl else PDL
+    if (
+        type(residual) is Tensor
+        and post_weight is not None
+        and (residual_scale is None or is_plain_scale(x, residual_scale))
+        and (spelled := spell(x, residual, weight, quant, out, residual_out, None,
+                              eps, 1.0, weight_offset, flags, post_weight))
+    ):  # fmt: skip
+        tail = post_norm_tail(POST_NORM_NAMES, post_weight, eps, post_eps, residual_scale)
+        return direct.run(x, spelled, tail, prefetch)
 
-    y = new_like(x) if out is None else out
-    total = new_like(residual) if residual_out is None else residual_out
-    arguments: tuple[object, ...] = (
-        x, residual, weight, y, total, None, None, None, eps, 1.0, weight_offset, 1.0, flags,
-        "post_weight", post_weight, "post_eps", eps if post_eps is None else post_eps)
-    # fmt: on
-    if residual_scale is not None:
-        arguments += "residual_multiplier" if scale is None else "residual_scale", residual_scale
-    run_flat(arguments)
-    mark_written((y, total))
-    return y, total
+    request = Request(
+        expect_tensor("residual", residual), weight, eps=eps, weight_offset=weight_offset,
+        flags=flags,
+    )  # fmt: skip
+    post_weight = expect_tensor("post_weight", post_weight)
+    x, request = with_source(x, with_post_norm(request, post_weight, post_eps, residual_scale))
+    return general.run(Asked(x, request, quant, out, residual_out), prefetch=prefetch)[0]

@@ -1,11 +1,14 @@
 """Tell an integrator, without launching, whether a call will run and on which path."""
 
+import os
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from normfuse._torch import has_own_dispatch, is_compiling
 from normfuse.ops.options import read_group_size
 from normfuse.ops.outputs import Fp8, with_out
 from normfuse.runtime import backends, checks, devices
@@ -13,6 +16,7 @@ from normfuse.runtime.expect import expect_absent, expect_device, expect_integer
 from normfuse.runtime.request import Request
 
 Fusion = Literal["sandwich", "gate", "rope", "experts"]
+MOST_ANSWERS = 1024
 
 
 @dataclass(frozen=True)
@@ -51,15 +55,68 @@ def supports(
     `fusion` asks about one of those in place of `add_rms_norm`. A "rope" has a head's `width`, and
     rotates all of it unless there is a `rotary_width`.
 
-    The answer holds for any row count, strides and options. It touches no GPU memory.
+    The answer holds for any row count, strides and options. It touches no GPU memory, and is
+    remembered, so asking on every step is cheap.
     """
+    question = width, dtype, weight_dtype, residual_dtype, quant, fusion, group_size, rotary_width
+    try:
+        device = devices.resolve(device)
+        key = None if is_compiling() else _key(device, *question)
+        return _ask(device, *question) if key is None else _recall(key, device, question)
+    # torch asserts when it is asked about a GPU that it has not got.
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        return Support(None, str(error))
+
+
+def _key(
+    device: torch.device, width: Any, dtype: Any, weight_dtype: Any, residual_dtype: Any,
+    quant: Any, fusion: Any, group_size: Any, rotary_width: Any,
+) -> Hashable:  # fmt: skip
+    """All that an answer depends on, or None if it is not to be kept. 1, True and 1.0 are equal as
+    keys, but do not get one answer."""
+    format = None
+    if quant is not None:
+        if type(quant) is not Fp8:
+            return None
+        scale: Any = quant.scale
+        if type(scale) not in (str, float):
+            if not isinstance(scale, Tensor) or has_own_dispatch(scale):
+                return None
+            scale = scale.device, scale.dtype, scale.layout, scale.numel(), scale.ndim
+        format = scale, quant.power_of_two, quant.row_major, quant.e5m2, quant.keep_unquantized
+    if type(width) is not int:
+        return None
+    return (
+        os.environ.get("NORMFUSE_BACKEND"), device, width, dtype, weight_dtype, residual_dtype,
+        format, fusion, group_size, type(group_size), rotary_width, type(rotary_width),
+    )  # fmt: skip
+
+
+def _recall(key: Hashable, device: torch.device, question: tuple[Any, ...]) -> Support:
+    answers = backends.BACKENDS.answers
+    try:
+        answer: Support | None = answers.get(key)
+    except TypeError:  # an argument is unhashable
+        return _ask(device, *question)
+    if answer is None:
+        if len(answers) >= MOST_ANSWERS:
+            answers.clear()
+        answer = answers[key] = _ask(device, *question)
+    return answer
+
+
+def _ask(
+    device: torch.device, width: int, dtype: torch.dtype, weight_dtype: torch.dtype | None,
+    residual_dtype: torch.dtype | None, quant: Fp8 | None, fusion: Fusion | None,
+    group_size: int | None, rotary_width: int | None,
+) -> Support:  # fmt: skip
+    """What is wrong with the machine is raised, and so not kept, since it may be mended."""
 
     def stand_in(of: torch.dtype | None, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=of or dtype, device="meta")
 
+    choice = backends.choose(device)
     try:
-        device = devices.resolve(device)
-        choice = backends.choose(device)
         x = stand_in(dtype, 1, width)
         weight, one = stand_in(weight_dtype, width), stand_in(torch.int32, 1, 1)
         if fusion == "rope":
@@ -90,7 +147,6 @@ def supports(
                 quant = replace(quant, scale=quant.scale.to("meta"))
         request, _ = with_out(request, x, x.shape, quant, None)
         checks.check_norms([(x, request._replace(out=x))])
-    # torch asserts when it is asked about a GPU that it has not got.
-    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+    except (TypeError, ValueError) as error:
         return Support(None, str(error))
     return Support(choice.backend, choice.reason)

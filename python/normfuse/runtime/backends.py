@@ -1,7 +1,7 @@
 """Choose each device's backend: the compiled object, JIT Triton, or plain PyTorch."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from importlib.util import find_spec
 from math import prod
@@ -114,6 +114,13 @@ def _make(name: BackendName) -> Backend:
 
 class _Backends(dict[torch.device, Backend]):
     """A dict, so that the lookup on every call runs no Python."""
+
+    def __init__(self) -> None:
+        self.answers: dict[Hashable, Any] = {}  # what `supports` has said, which rests on a choice
+
+    def clear(self) -> None:
+        super().clear()
+        self.answers.clear()
 
     def __missing__(self, device: torch.device) -> Backend:
         choice = choose(device)

@@ -71,8 +71,11 @@ def element_dtype(name: str, device: torch.device) -> torch.dtype:
 def resolve(device: torch.device | str | int | None) -> torch.device:
     """The device with its index filled in. None means the current GPU, or the CPU if none."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(device)
-    if device.type == "cuda" and device.index is None:
+        # The first test is much the quicker.
+        has_gpu = torch.cuda.is_initialized() or torch.cuda.is_available()
+        return torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+    if not isinstance(device, torch.device):
+        device = torch.device(device)
+    if device.index is None and device.type == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return device

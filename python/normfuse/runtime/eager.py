@@ -10,6 +10,7 @@ from torch import Tensor
 from normfuse._torch import mark_written
 from normfuse.runtime import checks, devices
 from normfuse.runtime.backends import BACKENDS
+from normfuse.runtime.hints import hint_tail
 from normfuse.runtime.request import Backward, Norm, backward_to_ffi, from_ffi, outputs_of, to_ffi
 from normfuse.spec import kernels
 from normfuse.spec.constants import MAX_LAUNCH_ROWS
@@ -20,7 +21,11 @@ MAX_PARTIAL_ELEMENTS = 1 << 25
 
 def new_like(tensor: Tensor) -> Tensor:
     """An uninitialised contiguous tensor. empty_like is fastest with no keyword."""
-    return torch.empty_like(tensor) if tensor.is_contiguous() else tensor.new_empty(tensor.shape)
+    try:
+        is_contiguous = tensor.is_contiguous()
+    except RuntimeError:  # it is sparse, and the call's checks will say so by its name
+        return tensor
+    return torch.empty_like(tensor) if is_contiguous else tensor.new_empty(tensor.shape)
 
 
 def explain(error: Exception, arguments: Sequence[Any], norms: int = 1) -> Exception:
@@ -41,8 +46,11 @@ def run_flat(arguments: Sequence[Any], norms: int = 1) -> None:
         raise explain(error, arguments, norms) from error.__cause__
 
 
-def run_norms(*norms: Norm) -> None:
-    run_flat(to_ffi(*norms), len(norms))
+def run_norms(*norms: Norm, prefetch: Tensor | None = None) -> None:
+    arguments = to_ffi(*norms)
+    if prefetch is not None:
+        arguments += hint_tail(prefetch, norms[0][0])
+    run_flat(arguments, len(norms))
     mark_written([tensor for _, request in norms for tensor in outputs_of(request)])
 
 

@@ -64,7 +64,7 @@ def gradients(
 
 
 def _save_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, residual, weight, eps, multiplier, weight_offset, options, save_rstd = inputs
+    x, residual, weight, eps, multiplier, weight_offset, options, save_rstd = inputs[:8]
     _, residual_out, rstd = output
     has_residual = residual is not None
     ctx.forward_call = Forward(
@@ -82,7 +82,7 @@ def _norm_gradients(
     saved, weight, rstd = ctx.saved_tensors
     needs = ctx.needs_input_grad[:3]
     results = gradients(ctx.forward_call, saved, weight, rstd, d_out, d_residual_out, needs)
-    return *results, *[None] * 5
+    return *results, *[None] * 6
 
 
 def _save_dual(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -112,7 +112,7 @@ def _dual_gradients(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, 
         d_out = None if x is None else incoming[half]
         d_x, _, d_weight = gradients(forward, x, weight, rstd, d_out, None, needs)
         results += [d_x, d_weight]
-    return *results, *[None] * 6
+    return *results, *[None] * 7
 
 
 def refuse_second_derivative(*_: Any) -> None:
@@ -128,7 +128,9 @@ register(library.dual_norm, _dual_gradients, _save_dual)
 register(library.norm_backward, refuse_second_derivative)
 
 
-def differentiable(norms: list[Norm], memory_efficient: bool) -> list[tuple[Any, Any]]:
+def differentiable(
+    norms: list[Norm], memory_efficient: bool, prefetch: Tensor | None
+) -> list[tuple[Any, Any]]:
     """Each norm's (y, residual_out), new, from the operators that have gradients."""
     saves = [
         library.needs_gradient(x, r.residual, r.weight) and not memory_efficient for x, r in norms
@@ -136,9 +138,9 @@ def differentiable(norms: list[Norm], memory_efficient: bool) -> list[tuple[Any,
     (x, r), (x2, r2) = norms[0], norms[-1]
     if len(norms) == 1:
         scalars = r.eps, r.multiplier, r.weight_offset, r.flags
-        y, residual_out, _ = library.norm(x, r.residual, r.weight, *scalars, *saves)
+        y, residual_out, _ = library.norm(x, r.residual, r.weight, *scalars, *saves, prefetch)
         return [(y, None if r.residual is None else residual_out)]
     y, y2, _, _ = library.dual_norm(
-        x, r.weight, x2, r2.weight, r.eps, r2.eps, r.weight_offset, r.flags, *saves
+        x, r.weight, x2, r2.weight, r.eps, r2.eps, r.weight_offset, r.flags, *saves, prefetch
     )
     return [(y, None), (y2, None)]

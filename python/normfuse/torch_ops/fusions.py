@@ -13,6 +13,7 @@ from normfuse.runtime.request import Backward, Norm, Request
 from normfuse.spec import constants
 from normfuse.spec.flags import PASS_THROUGH, PDL
 from normfuse.torch_ops import autograd, library
+from normfuse.torch_ops.schemas import HINT
 
 STAGES = "post_norm", "scale", "group", "gate", "rotate"
 Gradients = tuple[Tensor | None, ...]
@@ -31,27 +32,27 @@ def _new(like: Tensor) -> Tensor:
 def _sandwich(
     run: Any, x: Tensor, residual: Tensor, post_weight: Tensor, weight: Tensor | None,
     residual_scale: Tensor | None, eps: float, post_eps: float, residual_multiplier: float,
-    weight_offset: float, flags: int, normalizes: bool,
+    weight_offset: float, flags: int, normalizes: bool, prefetch: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     r = Request(
         residual, weight, _new(x) if normalizes else None, _new(residual), eps=eps,
         weight_offset=weight_offset, flags=flags, post_weight=post_weight, post_eps=post_eps,
         residual_scale=residual_scale, residual_multiplier=residual_multiplier,
     )  # fmt: skip
-    run((x, r))
+    run((x, r), prefetch=prefetch)
     return library.or_empty(x, r.out, r.residual_out)
 
 
 sandwich_norm = _define(
     "sandwich_norm(Tensor x, Tensor residual, Tensor post_weight, Tensor? weight, "
     "Tensor? residual_scale, float eps, float post_eps, float residual_multiplier, "
-    "float weight_offset, int flags, bool normalizes) -> (Tensor, Tensor)",
+    f"float weight_offset, int flags, bool normalizes, {HINT}) -> (Tensor, Tensor)",
     _sandwich,
 )
 
 
 def _save_sandwich(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, residual, post_weight, weight, scale, *ctx.scalars, normalizes = inputs
+    x, residual, post_weight, weight, scale, *ctx.scalars, normalizes, _ = inputs
     learns_scale = scale is not None and scale.requires_grad
     total = output[1] if normalizes else None
     ctx.save_for_backward(x, residual if learns_scale else None, post_weight, weight, scale, total)
@@ -87,19 +88,20 @@ def _sandwich_gradients(ctx: Any, d_out: Tensor | None, d_total: Tensor | None) 
             first, x, post_weight, None, d_total.to(x.dtype), None,
             (needs_x, False, needs_post_weight),
         )  # fmt: skip
-    return d_x, d_total if needs_residual else None, d_post_weight, d_weight, d_scale, *[None] * 6
+    return d_x, d_total if needs_residual else None, d_post_weight, d_weight, d_scale, *[None] * 7
 
 
 def _gated(
     run: Any, x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, multiplier: float,
     weight_offset: float, flags: int, gate_first: bool, sigmoid: bool, group_size: int,
+    prefetch: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     y = _new(x)
     r = Request(
         None, weight, y, eps=eps, multiplier=multiplier, weight_offset=weight_offset, flags=flags,
         gate=gate, gate_first=gate_first, sigmoid=sigmoid, group_size=group_size,
     )  # fmt: skip
-    run((x, r))
+    run((x, r), prefetch=prefetch)
     return y
 
 
@@ -126,7 +128,7 @@ _GATED = (
     "Tensor x, Tensor? gate, Tensor? weight, float eps, float multiplier, float weight_offset, "
     "int flags, bool gate_first, bool sigmoid, int group_size"
 )
-gated_norm = _define(f"gated_norm({_GATED}) -> Tensor", _gated)
+gated_norm = _define(f"gated_norm({_GATED}, {HINT}) -> Tensor", _gated)
 gated_norm_backward = library.define(
     f"gated_norm_backward(Tensor d_out, {_GATED}, int wanted) -> (Tensor, Tensor, Tensor)",
     partial(_gated_backward, eager.run_backward),
@@ -136,34 +138,34 @@ gated_norm_backward = library.define(
 
 def _save_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs[:3])
-    ctx.scalars = inputs[3:]
+    ctx.scalars = inputs[3:-1]
 
 
 def _gated_gradients(ctx: Any, d_out: Tensor) -> Gradients:
     needs = ctx.needs_input_grad[:3]
     wanted = sum(bit for bit, needed in zip(_WANTS, needs, strict=True) if needed)
     made = gated_norm_backward(d_out, *ctx.saved_tensors, *ctx.scalars, wanted)
-    return *(d if needed else None for d, needed in zip(made, needs, strict=True)), *[None] * 7
+    return *(d if needed else None for d, needed in zip(made, needs, strict=True)), *[None] * 8
 
 
 def _rope(
     run: Any, q: Tensor, k: Tensor, q_weight: Tensor | None, k_weight: Tensor | None,
     cos_sin: Tensor, positions: Tensor, axes: Tensor | None, eps: float, weight_offset: float,
-    flags: int, interleaved: bool,
+    flags: int, interleaved: bool, prefetch: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     first = Request(
         None, q_weight, _new(q), eps=eps, weight_offset=weight_offset, flags=flags,
         cos_sin=cos_sin, positions=positions, axes=axes, interleaved=interleaved,
     )  # fmt: skip
     second = first._replace(weight=k_weight, out=_new(k))
-    run((q, first), (k, second))
+    run((q, first), (k, second), prefetch=prefetch)
     return first.out, second.out
 
 
 qk_norm_rope = _define(
     "qk_norm_rope(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos_sin, "
-    "Tensor positions, Tensor? axes, float eps, float weight_offset, int flags, bool interleaved) "
-    "-> (Tensor, Tensor)",
+    "Tensor positions, Tensor? axes, float eps, float weight_offset, int flags, bool interleaved, "
+    f"{HINT}) -> (Tensor, Tensor)",
     _rope,
 )
 
@@ -191,7 +193,7 @@ rotate_back = _define(
 
 def _save_rope(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.save_for_backward(*inputs[:7])
-    ctx.scalars = inputs[7:]
+    ctx.scalars = inputs[7:-1]
     pairs = zip(output, inputs[:2], inputs[2:4], strict=True)
     ctx.mark_non_differentiable(
         *(y for y, x, w in pairs if not x.requires_grad and (w is None or not w.requires_grad))
@@ -205,7 +207,7 @@ def _rope_gradients(ctx: Any, *incoming: Tensor | None) -> Gradients:
     eps, weight_offset, flags, interleaved = ctx.scalars
     needed = [any(ctx.needs_input_grad[half:4:2]) for half in (0, 1)]
     halves = [half for half in (0, 1) if needed[half] and incoming[half] is not None]
-    results: list[Tensor | None] = [None] * 11
+    results: list[Tensor | None] = [None] * 12
     if not halves:
         return tuple(results)
     d_outs = incoming[halves[0]], incoming[1] if len(halves) == 2 else None
@@ -226,18 +228,21 @@ autograd.register(rotate_back, autograd.refuse_second_derivative)
 autograd.register(qk_norm_rope, _rope_gradients, _save_rope)
 
 
-def differentiable(norms: list[Norm], wants_y: bool) -> list[tuple[Any, Any]] | None:
+def differentiable(
+    norms: list[Norm], wants_y: bool, prefetch: Tensor | None
+) -> list[tuple[Any, Any]] | None:
     """Each norm's (y, residual_out), new, or None if the call is none of these fusions."""
     (x, r), (x2, r2) = norms[0], norms[-1]
     if r.post_weight is not None:
         scalars = r.eps, r.post_eps, r.residual_multiplier, r.weight_offset, r.flags, wants_y
-        return [sandwich_norm(x, r.residual, r.post_weight, r.weight, r.residual_scale, *scalars)]
+        operands = x, r.residual, r.post_weight, r.weight, r.residual_scale
+        return [sandwich_norm(*operands, *scalars, prefetch)]
     if r.gate is not None or r.group_size:
-        options = r.weight_offset, r.flags, r.gate_first, r.sigmoid, r.group_size
+        options = r.weight_offset, r.flags, r.gate_first, r.sigmoid, r.group_size, prefetch
         return [(gated_norm(x, r.gate, r.weight, r.eps, r.multiplier, *options), None)]
     if r.cos_sin is not None:
         library.refuse_gradients("tables of cos_sin", r.cos_sin)
         tensors = x, x2, r.weight, r2.weight, r.cos_sin, r.positions, r.axes
-        q, k = qk_norm_rope(*tensors, r.eps, r.weight_offset, r.flags, r.interleaved)
+        q, k = qk_norm_rope(*tensors, r.eps, r.weight_offset, r.flags, r.interleaved, prefetch)
         return [(q, None), (k, None)]
     return None

@@ -13,6 +13,7 @@ from torch import Tensor
 from normfuse._torch import has_tangent, needs_operator
 from normfuse.runtime import checks, eager
 from normfuse.runtime.expect import expect_tensor
+from normfuse.runtime.hints import for_operator
 from normfuse.runtime.operands import read_operands, read_tensor
 from normfuse.runtime.request import Backward, Norm, Request, suffixes, tensors_of
 from normfuse.spec import constants
@@ -49,6 +50,7 @@ def refuse_gradients(what: str, *tensors: Tensor | None) -> None:
 def _on_plain_memory(schema: str, real: Any) -> Any:
     """`real`, given only tensors whose memory holds their values, which is all that DLPack sees."""
     parameters = schemas.parameters(schema)
+    hint_at = next((i for i, (name, _) in enumerate(parameters) if name == "prefetch"), None)
 
     def plain(index: int, arguments: Sequence[Any]) -> Tensor:
         tensor: Tensor = arguments[index]
@@ -65,12 +67,12 @@ def _on_plain_memory(schema: str, real: Any) -> Any:
             )
         return tensor.resolve_neg()
 
-    def kernel(*arguments: Any) -> Any:
+    def kernel(*arguments: Any, **hint: Tensor | None) -> Any:
         given = list(arguments)
-        for index, value in enumerate(arguments):
+        for index, value in enumerate(arguments[:hint_at]):
             if isinstance(value, Tensor) and (type(value) not in _HAVE_DATA or value.is_neg()):
                 given[index] = plain(index, arguments)
-        return real(*given)
+        return real(*given, **hint)
 
     return kernel
 
@@ -84,7 +86,7 @@ def define(schema: str, real: Any, fake: Any) -> Any:
     return getattr(torch.ops.normfuse, name).default
 
 
-def check_fakes(*norms: Norm) -> None:
+def check_fakes(*norms: Norm, prefetch: Tensor | None = None) -> None:
     try:
         checks.check_norms(norms, is_real=False)
     except (TypeError, ValueError) as error:
@@ -100,10 +102,11 @@ def check_fake_backward(b: Backward) -> None:
 def _into(run: Any, count: int) -> Any:
     step, tail = 1 + schemas.REQUEST_ARGUMENTS, schemas.NORM if count == 1 else schemas.DUAL
 
-    def kernel(*flat: Any) -> None:
+    def kernel(*flat: Any, prefetch: Tensor | None = None) -> None:
         fixed = [flat[start + 1 : start + step] for start in range(0, count * step, step)]
         requests = schemas.requests_from(fixed, tail, flat[count * step :])
-        run(*((flat[index * step], request) for index, request in enumerate(requests)))
+        norms = [(flat[index * step], request) for index, request in enumerate(requests)]
+        run(*norms, prefetch=prefetch)
 
     return kernel
 
@@ -131,13 +134,14 @@ def _norm(run: Any) -> Any:
         weight_offset: float,
         flags: int,
         save_rstd: bool,
+        prefetch: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         request = Request(
             residual, weight, eps=eps, multiplier=multiplier, weight_offset=weight_offset,
             flags=flags,
         )  # fmt: skip
         x, r = _with_new_outputs(x, request, save_rstd)
-        run((x, r))
+        run((x, r), prefetch=prefetch)
         return or_empty(x, r.out, r.residual_out, r.rstd)
 
     return kernel
@@ -155,11 +159,12 @@ def _dual_norm(run: Any) -> Any:
         flags: int,
         save_rstd1: bool,
         save_rstd2: bool,
+        prefetch: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         shared = Request(weight_offset=weight_offset, flags=flags)
         _, r1 = _with_new_outputs(x1, shared._replace(weight=weight1, eps=eps1), save_rstd1)
         _, r2 = _with_new_outputs(x2, shared._replace(weight=weight2, eps=eps2), save_rstd2)
-        run((x1, r1), (x2, r2))
+        run((x1, r1), (x2, r2), prefetch=prefetch)
         return or_empty(x1, r1.out, r2.out, r1.rstd, r2.rstd)
 
     return kernel
@@ -197,13 +202,13 @@ def _norm_backward(run: Any) -> Any:
 
 norm = define(
     "norm(Tensor x, Tensor? residual, Tensor? weight, float eps, float multiplier, "
-    "float weight_offset, int flags, bool save_rstd) -> (Tensor, Tensor, Tensor)",
+    f"float weight_offset, int flags, bool save_rstd, {schemas.HINT}) -> (Tensor, Tensor, Tensor)",
     _norm(eager.run_norms),
     _norm(check_fakes),
 )
 dual_norm = define(
     "dual_norm(Tensor x1, Tensor? weight1, Tensor x2, Tensor? weight2, float eps1, float eps2, "
-    "float weight_offset, int flags, bool save_rstd1, bool save_rstd2) "
+    f"float weight_offset, int flags, bool save_rstd1, bool save_rstd2, {schemas.HINT}) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _dual_norm(eager.run_norms),
     _dual_norm(check_fakes),
@@ -216,23 +221,24 @@ norm_backward = define(
     _norm_backward(check_fake_backward),
 )
 norm_into = define(
-    f"norm_into(Tensor x, {schemas.request('')}{schemas.declared(schemas.NORM, '')}) -> ()",
+    f"norm_into(Tensor x, {schemas.request('')}{schemas.declared(schemas.NORM, '')}"
+    f"{schemas.HINT_AFTER_TAIL}) -> ()",
     _into(eager.run_norms, 1),
     _into(check_fakes, 1),
 )
 dual_norm_into = define(
     f"dual_norm_into(Tensor x1, {schemas.request('1')}, Tensor x2, {schemas.request('2')}"
-    f"{schemas.declared(schemas.DUAL, '1', '2')}) -> ()",
+    f"{schemas.declared(schemas.DUAL, '1', '2')}{schemas.HINT_AFTER_TAIL}) -> ()",
     _into(eager.run_norms, 2),
     _into(check_fakes, 2),
 )
 
 
-def run_into(what: str, *norms: Norm) -> None:
+def run_into(what: str, *norms: Norm, prefetch: Tensor | None = None) -> None:
     """Run one or two norms that have their outputs and no gradient. `what` names them in errors."""
     tensors = [tensor for x, request in norms for tensor in (x, *tensors_of(request))]
     if not needs_operator(*tensors):
-        eager.run_norms(*norms)
+        eager.run_norms(*norms, prefetch=prefetch)
         return
     checked = typed(norms)
     refuse_gradients(what, *tensors)
@@ -240,4 +246,5 @@ def run_into(what: str, *norms: Norm) -> None:
         (norm_into, schemas.NORM) if len(norms) == 1 else (dual_norm_into, schemas.DUAL)
     )
     fixed = [field for x, request in checked for field in (x, *schemas.arguments(request))]
-    operator(*fixed, *schemas.tail_arguments(tail, *(request for _, request in checked)))
+    named = schemas.tail_arguments(tail, *(request for _, request in checked))
+    operator(*fixed, *named, prefetch=for_operator(prefetch, norms[0][0]))

@@ -16,6 +16,9 @@ from normfuse.spec.table import Function, Scalar, Tensor
 Tail = tuple[tuple[str, int], ...]  # each argument's operand, and which request it belongs to
 
 REQUEST_ARGUMENTS = POSITIONAL + 1
+HINT = "Tensor? prefetch=None"
+# By keyword after a tail, which can then still grow. An operator with a gradient may not do that.
+HINT_AFTER_TAIL = f", *, {HINT}"
 _MUTATED = [row.name for row in FORWARD.tensors if row.written or row.shape == "scales"]
 
 

@@ -3,13 +3,35 @@
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch.nn import functional
 
-from normfuse import add_rms_norm, rms_norm
+from normfuse import (
+    Fp8,
+    add_rms_norm,
+    add_rms_norm_fp8,
+    dual_rms_norm,
+    dual_rms_norm_fp8,
+    gated_rms_norm,
+    nn,
+    qk_rms_norm_rope,
+    rms_norm,
+    rms_norm_fp8,
+    sandwich_rms_norm,
+    supports,
+)
 from normfuse.cli.bench.timing import OURS, Case, Context, Step, time_on_host
+from normfuse.compat import comm_ops, flashinfer, h4096, iris, xma
+from normfuse.compat.fused_parallel import rmsnorm_fused_parallel
 from normfuse.runtime import devices
+
+Steps = dict[str, Step]
+WIDTH = 4096
 
 FIRST_CALL = """
 import sys, time, torch, normfuse
@@ -27,30 +49,131 @@ def _first_call(context: Context, prelude: str) -> float:
     return float(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout)
 
 
+def _norms(context: Context) -> Steps:
+    x, r, other, gate = (context.random(1, WIDTH) for _ in range(4))
+    w, w2, ahead = context.random(WIDTH), context.random(WIDTH), context.random(64, WIDTH)
+    rstd = x.new_empty(1, dtype=torch.float32)
+    q, k, head = context.random(1, 32, 128), context.random(1, 8, 128), context.random(128)
+    table, positions = context.random(16, 128), x.new_zeros(1, dtype=torch.int64)
+    return {
+        "add_rms_norm in place": lambda: add_rms_norm(x, r, w, out=x, residual_out=r),
+        "with prefetch": lambda: add_rms_norm(x, r, w, out=x, residual_out=r, prefetch=ahead),
+        "with rstd_out": lambda: add_rms_norm(x, r, w, out=x, residual_out=r, rstd_out=rstd),
+        "dual_rms_norm": lambda: dual_rms_norm(x, w, other, w2, out1=x, out2=other),
+        "sandwich_rms_norm": lambda: sandwich_rms_norm(x, r, w2, w, out=x, residual_out=r),
+        "gated_rms_norm": lambda: gated_rms_norm(x, gate, w, out=x),
+        "qk_rms_norm_rope": lambda: qk_rms_norm_rope(
+            q, k, head, head, table, positions, q_out=q, k_out=k
+        ),
+        "flashinfer.rmsnorm": lambda: flashinfer.rmsnorm(x, w, out=other),
+        "flashinfer.fused_add_rmsnorm": lambda: flashinfer.fused_add_rmsnorm(x, r, w),
+        "rmsnorm_fused_parallel": lambda: rmsnorm_fused_parallel(x, w, x, other, w2, other),
+        "supports": lambda: supports(WIDTH, x.dtype, context.device),
+    }
+
+
+def _fp8(context: Context) -> Steps:
+    x, r, y = (context.random(1, WIDTH) for _ in range(3))
+    w, scale = context.random(WIDTH), x.new_ones(1, dtype=torch.float32)
+    static, blocks = Fp8(scale), x.new_zeros((WIDTH // 128, 4), dtype=torch.float32)
+    out, static_out = rms_norm_fp8(x, w), rms_norm_fp8(x, w, quant=static)
+    values = out.values
+    return {
+        "rms_norm_fp8": lambda: rms_norm_fp8(x, w, out=out),
+        "add_rms_norm_fp8": lambda: add_rms_norm_fp8(x, r, w, out=out, residual_out=r),
+        "add_rms_norm, static FP8": lambda: add_rms_norm(
+            x, r, w, quant=static, out=static_out, residual_out=r
+        ),
+        "dual_rms_norm_fp8": lambda: dual_rms_norm_fp8(x, w, y, w, out1=out, out2=y),
+        "flashinfer.rmsnorm_quant": lambda: flashinfer.rmsnorm_quant(values, x, w, scale),
+        "flashinfer.fused_add_rmsnorm_quant": lambda: flashinfer.fused_add_rmsnorm_quant(
+            values, x, r, w, scale
+        ),
+        "flashinfer, FP8 blocks": lambda: flashinfer.fused_add_rmsnorm_fp8_block_quant(
+            values, blocks, y, x, r, w
+        ),
+    }
+
+
+def _allocating(context: Context) -> Steps:
+    x, r, w = context.random(1, WIDTH), context.random(1, WIDTH), context.random(WIDTH)
+    module = nn.RMSNorm(WIDTH, device=x.device, dtype=x.dtype)
+    return {
+        "rms_norm": lambda: rms_norm(x, w),
+        "add_rms_norm": lambda: add_rms_norm(x, r, w),
+        "nn.RMSNorm": lambda: module(x),
+        "h4096": lambda: h4096.run(x, r, w),
+        "xma.rmsnorm": lambda: xma.rmsnorm(x, w, 1e-6),
+    }
+
+
+@contextmanager
+def _one_rank(context: Context) -> Iterator[iris.IrisAllReduceResidualRMSNorm]:
+    """With no peer to wait for, the GPU keeps up, and the host does all that it does with peers."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        world: Any = dist.group.WORLD
+        comm_ops.process_group_manager.register_process_group("gloo", (0,), world)
+        state = iris.create_iris_ar_rmsnorm_state(world, 0, 1, WIDTH, device=context.device)
+        with state.communicator:
+            yield state
+    finally:
+        dist.destroy_process_group()
+
+
+def _collectives(context: Context, state: iris.IrisAllReduceResidualRMSNorm, fp8: bool) -> Steps:
+    comm, w = state.communicator, context.random(WIDTH)
+    x, r, y = (context.random(1, WIDTH) for _ in range(3))
+    w1, w2, y1, y2 = w[:1536], w[:512], context.random(1, 1536), context.random(1, 512)
+    steps: Steps = {
+        "all_reduce": lambda: comm.all_reduce(x, out=x),
+        "reduce_scatter": lambda: comm.reduce_scatter(x, out=y),
+        "all_gather": lambda: comm.all_gather(x, out=y),
+        "all_to_all": lambda: comm.all_to_all(x, out=y),
+        "all_reduce_rms_norm": lambda: comm.all_reduce_rms_norm(x, r, w, out=x, residual_out=r),
+        "reduce_scatter_rms_norm": lambda: comm.reduce_scatter_rms_norm(
+            x, r, w, out=y, residual_out=r
+        ),
+        "all_gather_dual_rms_norm": lambda: comm.all_gather_dual_rms_norm(
+            x, w1, w2, out=y, out1=y1, out2=y2
+        ),
+        "iris, fused": lambda: iris.iris_allreduce_residual_rmsnorm(state, x, r, w, 1e-6, x, r),
+        "comm_ops.all_gather_into_tensor": lambda: comm_ops.all_gather_into_tensor(y, x, (0,)),
+    }
+    if fp8:
+        quant, out = Fp8(), rms_norm_fp8(x, w)
+        steps["all_reduce_rms_norm, FP8"] = lambda: comm.all_reduce_rms_norm(
+            x, r, w, quant=quant, out=out, residual_out=r
+        )
+    return steps
+
+
 def host(context: Context) -> Iterator[Case]:
-    x, r, w = context.random(1, 4096), context.random(1, 4096), context.random(4096)
+    x, r, w = context.random(1, WIDTH), context.random(1, WIDTH), context.random(WIDTH)
+    # Batches are short enough never to fill the launch queue. The two take turns, and each keeps
+    # its best, since a host's speed drifts.
+    calls, turns = (500, 5) if context.on_gpu else (1, 1)
+    measure = partial(time_on_host, calls=calls, between=partial(devices.synchronize, x.device))
 
-    def case(label: str, ours: Step, name: str, other: Step) -> Case:
-        # Batches are short enough never to fill the launch queue. The two take turns, and each
-        # keeps its best, since a host's speed drifts.
-        measure = partial(time_on_host, calls=500, between=partial(devices.synchronize, x.device))
-        turns: list[tuple[str, Callable[[], float]]] = [
-            (OURS, partial(measure, ours)),
-            (name, partial(measure, other)),
-        ]
-        return Case(label, label, turns * (5 if context.on_gpu else 1))
+    def cases(group: str, steps: Steps, name: str, other: Step) -> Iterator[Case]:
+        for label, ours in steps.items():
+            pair: list[tuple[str, Callable[[], float]]] = [
+                (OURS, partial(measure, ours)),
+                (name, partial(measure, other)),
+            ]
+            yield Case(label, group, pair * turns)
 
-    def torch_norm() -> object:
-        return functional.rms_norm(x, (4096,), w, 1e-6)
-
-    yield case(
-        "add_rms_norm in place",
-        lambda: add_rms_norm(x, r, w, out=x, residual_out=r),
-        "Tensor.add_",
-        lambda: x.add_(r),
+    add = "Tensor.add_", lambda: x.add_(r)
+    fp8 = bool(supports(WIDTH, device=x.device, quant=Fp8()))
+    yield from cases("given outputs", _norms(context), *add)
+    yield from cases("FP8", _fp8(context) if fp8 else {}, *add)
+    with _one_rank(context) as state:
+        group = f"collectives, {state.communicator.transport} transport"
+        yield from cases(group, _collectives(context, state, fp8), *add)
+    steps = {f"{label}, allocating": step for label, step in _allocating(context).items()}
+    yield from cases(
+        "allocating", steps, "F.rms_norm", lambda: functional.rms_norm(x, (WIDTH,), w, 1e-6)
     )
-    yield case("rms_norm, allocating", lambda: rms_norm(x, w), "F.rms_norm", torch_norm)
-    yield case("add_rms_norm, allocating", lambda: add_rms_norm(x, r, w), "F.rms_norm", torch_norm)
     for label, prelude in ("first call", ""), ("first call, tvm_ffi imported", "import tvm_ffi"):
         yield Case(label, label, [(OURS, partial(_first_call, context, prelude))])
 

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.distributed import ReduceOp
 from torch.nn.functional import pad
 
@@ -100,8 +100,41 @@ def _output_for(input: Tensor, output: Tensor) -> Tensor:
     return detached(output)
 
 
+def _is_apart(output: Tensor, input: Tensor) -> bool:
+    """torch.distributed lets a rank gather from its own slice of the output. The kernels do not."""
+    return output.untyped_storage().data_ptr() != input.untyped_storage().data_ptr()
+
+
+def _exchanges_as_given(output: Tensor, input: Tensor, group: Group, gathers: bool) -> bool:
+    """Run the call if its tensors are already the rows that `_exchange` would make of them."""
+    if type(output) is not Tensor or input.ndim != 2 or output.is_nested:
+        return False
+    rows, width = input.shape
+    total = rows * len(group) if gathers else rows
+    if not (
+        LEAST_WIDTH <= width <= 2 * ROW_WIDTH
+        and output.shape == (total, width)
+        and output.dtype is input.dtype in FLOATS
+        and output.device == input.device
+        and output.layout is torch.strided
+        and output.is_contiguous()
+        and _is_apart(output, input)
+    ):
+        return False
+    if is_grad_enabled():
+        output, input = detached(output), detached(input)
+    comm = communicator(group, input, total)
+    if gathers:
+        comm.all_gather(input, out=output)
+    else:
+        comm.all_to_all(input, out=output)
+    return True
+
+
 def _exchange(output: Tensor, input: Tensor, group: Group, gathers: bool) -> None:
     """A gather or an all-to-all: either way, `output` gets one chunk from each rank."""
+    if _exchanges_as_given(output, input, group, gathers):
+        return
     ranks = len(group)
     size = input.numel() * (ranks if gathers else 1)
     output = _output_for(input, output)
@@ -114,10 +147,8 @@ def _exchange(output: Tensor, input: Tensor, group: Group, gathers: bool) -> Non
         comm = communicator(group, x, total)
         return comm.all_gather(x, out=out) if gathers else comm.all_to_all(x, out=out)
 
-    # torch.distributed lets a rank gather from its own slice of the output. The kernels do not.
-    is_apart = output.untyped_storage().data_ptr() != input.untyped_storage().data_ptr()
     is_plain = rows.numel() == input.numel() and input.dtype in FLOATS
-    if is_apart and is_plain and output.is_contiguous():
+    if _is_apart(output, input) and is_plain and output.is_contiguous():
         move(rows, output.view(total, rows.shape[1]))
     else:
         output.copy_(from_rows(_moved(rows, move), output.shape, ranks))

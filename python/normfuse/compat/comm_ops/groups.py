@@ -93,9 +93,12 @@ class ProcessGroupManager:
 
         The group of all ranks needs no setting up, as the world's own process group can serve it.
         """
-        best, known = "nccl" if device.type == "cuda" else "gloo", self._alive(group)
-        if known:
-            return known[best if best in known else next(iter(known))]
+        best = "nccl" if device.type == "cuda" else "gloo"
+        pg = self._groups.get(tuple(group), {}).get(best)
+        if pg is not None and is_alive(pg):
+            return pg
+        if known := self._alive(group):
+            return next(iter(known.values()))
         world = dist.group.WORLD
         if world is not None and tuple(group) == tuple(range(world.size())):
             return world

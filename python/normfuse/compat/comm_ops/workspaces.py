@@ -27,8 +27,9 @@ def _power_of_two(least: int) -> int:
 
 def existing(group: Group, like: Tensor, rows: int, width: int) -> Communicator | None:
     """One already made that takes so many rows of that width, of `like`'s dtype and device."""
-    pg = process_group_manager.for_device(group, like.device)
-    for comm in _COMMUNICATORS.get((pg, like.dtype, like.device), ()):
+    device = like.device
+    pg = process_group_manager.for_device(group, device)
+    for comm in _COMMUNICATORS.get((pg, like.dtype, device), ()):
         if rows <= comm.max_tokens and width <= comm.hidden:
             return comm
     return None
