@@ -35,7 +35,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/generat
                 COMMAND_ERROR_IS_FATAL ANY)
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS python/normfuse/kernels/*.py csrc/*/*.cu csrc/source/*.h
-     csrc/epilogue/*.h csrc/collective/*.h csrc/platform/device*.h csrc/platform/no_clusters.h)
+     csrc/epilogue/*.h csrc/collective/*.h csrc/prefetch/*.h csrc/norm/parameters.h
+     csrc/platform/device*.h csrc/platform/no_clusters.h)
 set(device_headers include/normfuse/constants.h spec/jobs.h spec/expand.h spec/few_rows.h
                    spec/collectives.h)
 list(TRANSFORM device_headers PREPEND ${generated}/)

@@ -111,7 +111,11 @@ class Case:
         y1, y2 = normfuse.dual_rms_norm(first, w1, second, w2)
         assert_norm(y1, first, None, w1)
         assert_norm(y2, second, None, w2)
-        return [[whole, y1, y2]] * self.n
+        if self.kind == "dual norm":
+            return [[whole, y1, y2]] * self.n
+        q = normfuse.rms_norm(first, w1, quant=self.quant)
+        assert_quantized(q, y1, self.quant)
+        return [[whole, q.values, y2, q.scales]] * self.n
 
     def __call__(self, comm, rank):
         x, outs, counts = self.x[rank], self.outs[rank], self.counts
@@ -148,11 +152,12 @@ class Case:
                 comm.reduce_scatter_rms_norm(
                     x, own, self.weight, counts=counts, add_in=add_in, **both
                 )
-            case "dual norm":
+            case "dual norm" | "fp8 dual norm":
                 own, weights = self._own(self.x[0], rank), self._dual_weights()
-                comm.all_gather_dual_rms_norm(
-                    own, *weights, counts=counts, out1=outs[1], out2=outs[2], **out
-                )
+                out["out1"] = outs[1]
+                if self.kind != "dual norm":
+                    out |= {"out1": normfuse.Quantized(outs[1], outs[3]), "quant": self.quant}
+                comm.all_gather_dual_rms_norm(own, *weights, counts=counts, out2=outs[2], **out)
 
     def verify(self, *ranks):
         for rank in ranks or range(self.n):

@@ -28,6 +28,8 @@ from normfuse.spec.targets import TARGETS
 WIDTHS = 128, 256, 512, 1024, 2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192, 16384
 ROWS_PER_SM = "1/64", "1/16", "1/8", "1/4", "1/2", "1", "2", "4", "16"
 MARGIN = 1.03  # below this, a win may be noise
+WITHOUT_RESIDUAL = "norm", "norm_fp8", "gate", "gate_options"
+QUANT = {"add_fp8": Fp8(), "norm_fp8": Fp8(), "row_fp8": Fp8("row"), "static_fp8": Fp8(0.02)}
 
 Random = Callable[..., torch.Tensor]
 Timer = Callable[[Sequence[Step], bool], float]
@@ -84,7 +86,9 @@ def example(recipe: str, rows: int, width: int, random: Random) -> list[Norm]:
     x, operands = (
         _experts(rows, width, random) if recipe == "experts" else (random(rows, width), {})
     )
-    residual = None if recipe in ("norm", "gate", "gate_options") else random(rows, width)
+    residual = None if recipe in WITHOUT_RESIDUAL else random(rows, width)
+    if recipe == "add_fp32":
+        residual = random(rows, width).float()
     options = flags.PDL | (flags.ROUND_SUM if recipe == "options" else 0)
     if recipe in ("gate", "gate_options"):
         operands = {"gate": random(rows, width), "gate_first": recipe != "gate"}
@@ -94,8 +98,8 @@ def example(recipe: str, rows: int, width: int, random: Random) -> list[Norm]:
     if recipe == "post_norm":
         operands |= {"weight": None, "out": None}
     request = Request(residual, random(width), x, residual, flags=options)._replace(**operands)
-    if recipe == "add_fp8":
-        request, _ = with_out(request, x, x.shape, Fp8(), None, residual)
+    if recipe in QUANT:
+        request, _ = with_out(request, x, x.shape, QUANT[recipe], None, residual)
     return [(x, request)]
 
 
@@ -159,7 +163,7 @@ def tuned(
     edges = sorted({Fraction(0), *map(Fraction, bands)})
     for recipe, width, (low, high) in product(recipes, widths, pairwise(edges)):
         rows = int(high * sms)
-        if rows <= low * sms or (recipe == "add_fp8" and width % SCALE_BLOCK):
+        if rows <= low * sms or (QUANT.get(recipe) == Fp8() and width % SCALE_BLOCK):
             continue
         if choice := better_choice(recipe, rows, width, context, timer):
             cell = (width, width), str(high), str(low), None

@@ -33,12 +33,6 @@ struct Communicator {
   }
 };
 
-// docs/protocol.md derives this from each algorithm's bytes and trips over NVLink.
-int64_t default_push_limit(int ranks) {
-  constexpr int64_t kBreakEvenBytes = 1'300'000;
-  return kBreakEvenBytes * ranks / std::max((ranks - 1) * (ranks - 1), 1);
-}
-
 char* address(Arguments& arguments, Name name, int alignment) {
   const int64_t value = arguments.integer(name, 1, INT64_MAX);
   if (value % alignment) raise(kValueError, name, " must be a multiple of ", alignment);
@@ -81,7 +75,7 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
   }
   for (int rank = 0; rank < limits.ranks; ++rank)
     group.workspace[rank] = address(arguments, {"a workspace's address"}, alignof(Control));
-  group.inbox_packets = static_cast<uint32_t>(limits.inbox_bytes() / 16);
+  group.inbox_bytes = static_cast<uint32_t>(limits.inbox_bytes());
   group.staging_bytes = limits.staging_bytes();
 
   gpu.expect_images();
@@ -97,10 +91,12 @@ NORMFUSE_EXPORT(make_communicator, 11, 10 + kMaxRanks) {
     gpu.kernel(kernel, limits.dtype);
   }
 
+  const int64_t default_push_limit =
+      sms * (limits.ranks > 2 ? kPushBytesPerSm : kPairPushBytesPerSm);
   const Settings settings = {
       limits, group, static_cast<int>(sms),
       static_cast<int>(max_sms && max_sms < kMaxBlocks ? max_sms : kMaxBlocks),
-      push_limit < 0 ? default_push_limit(limits.ranks) : push_limit};
+      push_limit < 0 ? default_push_limit : push_limit};
   std::unique_ptr<Communicator> communicator(new Communicator{gpu, settings});
   auto call = [](void* self, const TVMFFIAny* values, int32_t count, TVMFFIAny*) {
     return guarded([&] {

@@ -7,14 +7,10 @@
 
 namespace normfuse {
 
-// An LL packet, as in NCCL, is four bytes of data beside the epoch of the call that wrote them. It
-// arrives whole, so it needs no fence, and no value of the data can pass for a signal.
-NORMFUSE_DEVICE Pair ll_packets(uint32_t first, uint32_t second, uint32_t epoch) {
-  return {first | uint64_t{epoch} << 32, second | uint64_t{epoch} << 32};
-}
-
-NORMFUSE_DEVICE bool has_epoch(const Pair& packets, uint32_t epoch) {
-  return uint32_t(packets.first >> 32) == epoch && uint32_t(packets.second >> 32) == epoch;
+// A header is the signature's two halves, each beside the epoch of the call that wrote it. Each of
+// those words arrives whole, so it needs no fence.
+NORMFUSE_DEVICE bool has_epoch(const Pair& header, uint32_t epoch) {
+  return uint32_t(header.first >> 32) == epoch && uint32_t(header.second >> 32) == epoch;
 }
 
 struct SpinTimer {
@@ -26,55 +22,78 @@ class Handshake {
  public:
   // Runs before wait_for_producers: the call before took all its tickets before it released us.
   NORMFUSE_DEVICE Handshake(const Group& group, int block) : group(group), block_(block) {
+    if (gpu::thread() == 0) number = gpu::add_relaxed_device(&own().tickets, share());
+  }
+
+  // Split from the constructor so that the ticket's trip to memory can overlap other work. It must
+  // come before the block releases dependents.
+  NORMFUSE_DEVICE void learn_number() {
     struct Ticket {
       uint64_t value;
     };
     Ticket& ticket = gpu::shared<Ticket>();
-    if (gpu::thread() == 0) ticket.value = gpu::add_relaxed_device(&own().tickets, share());
+    if (gpu::thread() == 0) ticket.value = number;
     gpu::sync_block();
     number = ticket.value >> kTicketBits;
   }
 
-  NORMFUSE_DEVICE uint32_t epoch() const { return uint32_t(number) | 0x80000000u; }
-
-  NORMFUSE_DEVICE Pair* inbox(int rank) const { return inbox_slot(rank, slot()); }
-
-  NORMFUSE_DEVICE char* staging(int rank) const {
-    return reinterpret_cast<char*>(inbox_slot(rank, kInboxSlots)) +
-           number % 2 * group.staging_bytes;
+  // Bits for gpu::pin, from each cache line of the parameters that a call among kRanks reads.
+  template <int kRanks>
+  NORMFUSE_DEVICE uint32_t touch_fields() const {
+    return uint32_t(group.signature) & bits_of(group.workspace[0]) &
+           bits_of(group.workspace[kRanks - 1]);
   }
 
-  // Split from begin() so that the caller's own loads can overlap this one.
+  NORMFUSE_DEVICE uint32_t epoch() const { return uint32_t(number) | 0x80000000u; }
+
+  NORMFUSE_DEVICE Pair* inbox(int rank, uint32_t pair) const {
+    const uint32_t offset = sizeof(Control) + slot() * group.inbox_bytes + pair * sizeof(Pair);
+    return reinterpret_cast<Pair*>(group.workspace[rank] + offset);
+  }
+
+  NORMFUSE_DEVICE char* staging(int rank) const {
+    return group.workspace[rank] + sizeof(Control) + kInboxSlots * group.inbox_bytes +
+           slot() * group.staging_bytes;
+  }
+
+  // Where a thread sends this rank's header, if it does, and where it hears its lane's peer.
+  struct Headers {
+    Pair *outgoing, *incoming;
+    bool sends, hears;
+  };
+
+  NORMFUSE_DEVICE Headers headers() const {
+    const int peer = lanes_peer();
+    return {header(peer, group.rank), header(group.rank, peer),
+            block_ == 0 && gpu::thread() < group.ranks, peer != group.rank};
+  }
+
+  // Split from check() so that the caller's own loads can overlap this one.
   NORMFUSE_DEVICE Pair read_state() const {
     return gpu::load_relaxed_system(reinterpret_cast<const Pair*>(&own().finished));
   }
 
   // A failed rank sends nothing more. It no longer waits, so it could overrun a slow reader.
-  NORMFUSE_DEVICE void begin(const Pair& state) {
-    failed = state.second != 0;
-    if (!failed && state.first >> kTicketBits != number) fail(1u << group.rank, kCallsOverlap);
-    // Peers need the header even if this very call has failed elsewhere, to learn why.
-    const bool failed_before = failed && uint32_t(state.second) != epoch();
-    if (failed_before || block_ != 0 || gpu::thread() >= group.ranks) return;
-    const Pair signature =
-        ll_packets(uint32_t(group.signature), uint32_t(group.signature >> 32), epoch());
-    gpu::store_relaxed_system(header(gpu::thread(), group.rank), signature);
-    // The wipe touches cold memory, so it goes first: a kernel ends only once its stores are done.
-    const uint32_t position = uint32_t(number) % (1 << kEraBits) / 2;
-    if (!failed && gpu::thread() == 0 && position < group.inbox_packets) {
-      gpu::store_relaxed_system(inbox_slot(group.rank, slot() ^ 2) + position, Pair{0, 0});
-    }
+  NORMFUSE_DEVICE void check(const Pair& state) {
+    failed = (state.second | (state.first >> kTicketBits ^ number)) != 0;
+  }
+
+  // After check(). Peers need the header even if this very call has failed, to learn why.
+  NORMFUSE_DEVICE void announce(const Pair& state, const Headers& headers) {
+    if (headers.sends & (!failed | (uint32_t(state.second) == epoch())))
+      gpu::store_relaxed_system(headers.outgoing, own_header());
+    if (failed & !state.second) fail(1u << group.rank, kCallsOverlap);
   }
 
   NORMFUSE_DEVICE Pair read_header(int peer) const {
     return gpu::load_relaxed_system(header(group.rank, peer));
   }
 
-  // Waits until the peer has begun this call, unless `packets` shows it, and compares signatures.
-  NORMFUSE_DEVICE void hear_from(int peer, Pair packets, SpinTimer& timer) {
-    while (!failed && !has_epoch(packets, epoch()) && keep_waiting(timer, 1u << peer))
-      packets = read_header(peer);
-    const uint64_t signature = uint32_t(packets.first) | packets.second << 32;
+  // Waits until the peer has begun this call, unless `heard` shows it, and compares signatures.
+  NORMFUSE_DEVICE void hear_from(int peer, Pair heard, SpinTimer& timer) {
+    while (!failed && !has_epoch(heard, epoch()) && keep_waiting(timer, 1u << peer))
+      heard = read_header(peer);
+    const uint64_t signature = uint32_t(heard.first) | heard.second << 32;
     if (!failed && signature != group.signature) fail(1u << peer, kRankDisagrees);
   }
 
@@ -83,6 +102,27 @@ class Handshake {
     SpinTimer timer;
     if (gpu::thread() < group.ranks) hear_from(gpu::thread(), read_header(gpu::thread()), timer);
     failed = gpu::sync_block_any(failed);
+  }
+
+  // The same for one warp, while poll() loads its data and says if all is there. missing() gives
+  // the ranks whose data is not. At first it polls both at once, which saves a trip to memory.
+  // Later it waits for the headers alone, which spares the memory, and blames the right ranks.
+  template <class Poll, class Missing>
+  NORMFUSE_DEVICE void poll_as_warp(const Headers& headers, Poll poll, Missing missing) {
+    constexpr int kEagerPolls = 64;
+    const Pair wanted = own_header();
+    Pair heard = wanted;
+    SpinTimer timer;
+    for (int eager = kEagerPolls;;) {
+      if (headers.hears) heard = gpu::load_relaxed_system(headers.incoming);
+      const bool is_ready =
+          poll() & (heard.first == wanted.first) & (heard.second == wanted.second);
+      if (!gpu::warp_any(!is_ready | failed)) return;
+      if (eager && --eager) continue;
+      hear_from(lanes_peer(), heard, timer);
+      if (!gpu::warp_any(failed) && missing()) keep_waiting(timer, missing());
+      if ((failed = gpu::warp_any(failed))) return;
+    }
   }
 
   // Publishes this block's stores to the same block on each peer, and waits for theirs.
@@ -125,7 +165,7 @@ class Handshake {
   }
 
   const Group& group;
-  uint64_t number;
+  uint64_t number = 0;
   bool failed = false;
 
  private:
@@ -137,21 +177,24 @@ class Handshake {
     return block_ == 0 ? (1 << kTicketBits) - (group.blocks - 1) : 1;
   }
 
-  NORMFUSE_DEVICE uint32_t slot() const {
-    return uint32_t(number) % 2 + (uint32_t(number) >> kEraBits) % 2 * 2;
+  NORMFUSE_DEVICE int lanes_peer() const {
+    const int lane = gpu::thread() % gpu::kLanes;
+    return lane < group.ranks ? lane : group.rank;
   }
 
-  NORMFUSE_DEVICE Pair* inbox_slot(int rank, uint32_t slot) const {
-    return reinterpret_cast<Pair*>(group.workspace[rank] + sizeof(Control)) +
-           slot * group.inbox_packets;
+  NORMFUSE_DEVICE uint32_t slot() const { return uint32_t(number) % 2; }
+
+  NORMFUSE_DEVICE Pair own_header() const {
+    const uint64_t tag = uint64_t{epoch()} << 32;
+    return {uint32_t(group.signature) | tag, group.signature >> 32 | tag};
   }
 
   NORMFUSE_DEVICE Pair* header(int receiver, int sender) const {
-    return reinterpret_cast<Pair*>(control(receiver).headers[number % 2][sender]);
+    return reinterpret_cast<Pair*>(control(receiver).headers[slot()][sender]);
   }
 
   NORMFUSE_DEVICE uint64_t* signal(int receiver, int phase, int sender) const {
-    return &control(receiver).signals[number % 2][phase][block_][sender];
+    return &control(receiver).signals[slot()][phase][block_][sender];
   }
 
   NORMFUSE_DEVICE uint32_t read_status() const {

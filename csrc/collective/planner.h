@@ -1,4 +1,4 @@
-// Chooses a call's channel, route, kernel and grid, writes the kernel's Plan, and launches it.
+// Plans a call by its parts, route, kernel, hint and PDL, and launches it.
 #pragma once
 
 #include "collective/request.h"
@@ -11,7 +11,7 @@ struct Settings {
   Group group;
   int sms;             // that a call's grid is sized for
   int max_ctas;        // in any call's grid
-  int64_t push_limit;  // the largest all-reduce, in bytes, that is pushed
+  int64_t push_limit;  // the most bytes of a whole tensor that is pushed
 };
 
 void launch_call(const Settings& settings, Gpu& gpu, const CollectiveRequest& request);

@@ -16,7 +16,12 @@ class PullChannel {
   static constexpr int kMessageWords = 4 * kQuads;
   using Message = Packed;
 
-  NORMFUSE_DEVICE PullChannel(Handshake& handshake, uint32_t /*vectors*/) : handshake_(handshake) {}
+  using Place = int64_t;  // the vector, among the whole tensor's
+
+  NORMFUSE_DEVICE PullChannel(Handshake& handshake, const InboxLayout&) : handshake_(handshake) {}
+
+  NORMFUSE_DEVICE static Place term(int64_t vector, uint32_t /*index*/) { return vector; }
+  NORMFUSE_DEVICE static Place result(int64_t vector) { return vector; }
 
   // One staged copy serves every receiver. A two-shot owner's result replaces its own
   // contribution, which no other rank reads.
@@ -26,8 +31,6 @@ class PullChannel {
       gpu::store_if(true, place(handshake_.group.rank, vector) + i, data.quad[i]);
   }
 
-  NORMFUSE_DEVICE void flush(int phase) { handshake_.meet(phase); }
-
   NORMFUSE_DEVICE Message fetch(int sender, int64_t vector) const {
     Packed data = {};
     NORMFUSE_UNROLL
@@ -36,7 +39,10 @@ class PullChannel {
   }
 
   NORMFUSE_DEVICE static bool arrived(const Message&) { return true; }
+  NORMFUSE_DEVICE static bool is_whole(const Message&) { return true; }
   NORMFUSE_DEVICE static Packed contents(const Message& message) { return message; }
+  NORMFUSE_DEVICE static Packed await(int, Place, const Message& message) { return message; }
+  NORMFUSE_DEVICE static void empty(int, Place) {}
 
  private:
   NORMFUSE_DEVICE Quad* place(int rank, int64_t vector) const {

@@ -10,6 +10,7 @@ CollectiveRequest::CollectiveRequest(Arguments& arguments, const Limits& limits,
       x(arguments.tensor({"x"})),
       add_in(arguments.optional_tensor({"add_in"})),
       gathered(arguments.optional_tensor({"gathered"})),
+      prefetch(arguments),
       max_sms(static_cast<int>(arguments.integer({"max_sms"}, 0, INT32_MAX))) {
   first.read(arguments, x, gathered ? "1" : "", "1", kCollectiveOptions);
   second.read(arguments, x, "2", "2", kCollectiveOptions);

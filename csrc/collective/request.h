@@ -4,6 +4,7 @@
 
 #include "collective/workspace.h"
 #include "norm/request.h"
+#include "prefetch/planner.h"
 
 namespace normfuse {
 
@@ -17,6 +18,7 @@ struct CollectiveRequest {
 
   Collective op;
   Tensor x, add_in, gathered;
+  Prefetch prefetch;
   int max_sms;
   int64_t tag = 0;
   Request first, second;  // only a gather with a dual norm uses the second

@@ -21,14 +21,14 @@ struct Limits {
   int64_t vector_bytes() const { return kVector * row_of(dtype).bytes; }
 
   // Each part of a row starts on a vector.
-  int64_t staging_bytes() const {
-    return max_tokens * ((hidden + kVector - 1) / kVector + kMaxParts - 1) * vector_bytes();
-  }
+  int64_t row_vectors() const { return (hidden + kVector - 1) / kVector + kMaxParts - 1; }
+  int64_t staging_bytes() const { return max_tokens * row_vectors() * vector_bytes(); }
 
-  // Epochs double the bytes, and each sender has its own stretch.
-  int64_t inbox_bytes_for(int64_t staged_bytes) const { return 2 * ranks * staged_bytes; }
+  // Enough for any route, up to a limit. A pushed row fills whole warps, of up to 64 lanes. Each
+  // sender has a stretch of its own, and results and escapes take as much again.
   int64_t inbox_bytes() const {
-    return std::min(kMaxInboxSlotBytes, inbox_bytes_for(staging_bytes()));
+    const int64_t vectors = max_tokens * ((row_vectors() + 63) / 64 * 64);
+    return std::min(kMaxInboxSlotBytes, (ranks + 3) * vectors * vector_bytes());
   }
 
   int64_t bytes_to_zero() const { return sizeof(Control) + kInboxSlots * inbox_bytes(); }

@@ -29,13 +29,34 @@ NORMFUSE_DEVICE uint32_t tree(const uint32_t* terms, Op op) {
   }
 }
 
+// One term's three shuffles for two levels are in flight together, which is sooner than two in
+// turn.
 template <int kLanes, int kCount, class Op>
 NORMFUSE_DEVICE void tree_over_lanes(uint32_t (&terms)[kCount], Op op) {
+  int distance = 1;
   NORMFUSE_UNROLL
-  for (int distance = 1; distance < kLanes; distance *= 2) {
+  for (; kCount == 1 && 2 * distance < kLanes; distance *= 4) {
+    uint32_t four[4] = {terms[0]};
+    NORMFUSE_UNROLL
+    for (int i = 1; i < 4; ++i) four[i] = gpu::shuffle_xor(terms[0], i * distance);
+    terms[0] = tree<4>(four, op);
+  }
+  NORMFUSE_UNROLL
+  for (; distance < kLanes; distance *= 2) {
     NORMFUSE_UNROLL
     for (int i = 0; i < kCount; ++i) terms[i] = op(terms[i], gpu::shuffle_xor(terms[i], distance));
   }
+}
+
+template <int kCount>
+NORMFUSE_DEVICE void tree_over_warp(uint32_t (&terms)[kCount], Add add) {
+  tree_over_lanes<gpu::kLanes>(terms, add);
+}
+
+template <int kCount>
+NORMFUSE_DEVICE void tree_over_warp(uint32_t (&terms)[kCount], Larger) {
+  NORMFUSE_UNROLL
+  for (int i = 0; i < kCount; ++i) terms[i] = gpu::warp_max(terms[i]);
 }
 
 // How many CTAs a kernel is compiled to spread a row over.
@@ -46,6 +67,7 @@ template <int kVectors_, Ctas kCtas, int kTerms = 32>
 class Cluster {
  public:
   static constexpr int kVectors = kVectors_;
+  static constexpr bool kIsWide = kTerms > 32;
 
  private:
   static constexpr bool kClustered = kCtas != Ctas::kOne;
@@ -58,7 +80,7 @@ class Cluster {
   };
 
  public:
-  NORMFUSE_DEVICE Cluster() : shared_(gpu::shared<Shared>()) {
+  NORMFUSE_DEVICE Cluster() : shared_(&gpu::shared<Shared>()) {
     const int warps = gpu::threads() / gpu::kLanes;
     blocks_ = kClustered ? gpu::cluster_blocks() : 1;
     first_term_ =
@@ -66,19 +88,22 @@ class Cluster {
     terms_ = blocks_ * warps * kVectors;
   }
 
+  // Returns bits for gpu::pin.
+  NORMFUSE_DEVICE uint32_t materialize() { return gpu::materialize_shared(shared_); }
+
   // Touches no global memory, so it can overlap the kernel before. `reduces_again` is false when
   // the kernel will make one exchange at most.
   NORMFUSE_DEVICE void open(bool reduces_again) {
     for (int i = gpu::thread(); i < kTerms; i += gpu::threads()) {
-      if (i >= terms_) shared_.terms[0][i] = 0;
-      if (reduces_again && i >= terms_) shared_.terms[1][i] = 0;
-      if (reduces_again) shared_.chunk_sums[i] = 0;
+      if (i >= terms_) shared_->terms[0][i] = 0;
+      if (reduces_again && i >= terms_) shared_->terms[1][i] = 0;
+      if (reduces_again) shared_->chunk_sums[i] = 0;
       if (kTerms <= gpu::kLanes) break;
     }
     if (!has_many_ctas()) return;
     if (gpu::thread() == 0) {
-      gpu::mbarrier_init(&shared_.mbarrier[0]);
-      if (reduces_again) gpu::mbarrier_init(&shared_.mbarrier[1]);
+      gpu::mbarrier_init(&shared_->mbarrier[0]);
+      if (reduces_again) gpu::mbarrier_init(&shared_->mbarrier[1]);
     }
     gpu::sync_block();
     gpu::cluster_arrive();
@@ -91,6 +116,8 @@ class Cluster {
 
   NORMFUSE_DEVICE static int index() { return kClustered ? gpu::cluster_x() : gpu::block_x(); }
   NORMFUSE_DEVICE bool leads() const { return first_term_ == 0 && gpu::thread() == 0; }
+  NORMFUSE_DEVICE int warp() const { return first_term_ / kVectors; }
+  NORMFUSE_DEVICE int warps() const { return terms_ / kVectors; }
   NORMFUSE_DEVICE int columns() const { return terms_ * kWarpColumns; }
 
   // The first of this thread's eight columns, for one of its vectors.
@@ -104,14 +131,14 @@ class Cluster {
   NORMFUSE_DEVICE void contribute(uint32_t (&terms)[kVectors], Op op) {
     const int lane = gpu::thread() % gpu::kLanes, turn = exchanges_ % 2;
     if (has_many_ctas() && gpu::thread() == 0)
-      gpu::mbarrier_expect(&shared_.mbarrier[turn], terms_);
-    tree_over_lanes<gpu::kLanes>(terms, op);
+      gpu::mbarrier_expect(&shared_->mbarrier[turn], terms_);
+    tree_over_warp(terms, op);
     if (lane >= blocks_) return;
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      uint32_t* slot = &shared_.terms[turn][first_term_ + v];
+      uint32_t* slot = &shared_->terms[turn][first_term_ + v];
       if (has_many_ctas()) {
-        gpu::store_async(&shared_.mbarrier[turn], lane, slot, terms[v]);
+        gpu::store_async(&shared_->mbarrier[turn], lane, slot, terms[v]);
       } else {
         *slot = terms[v];
       }
@@ -123,22 +150,22 @@ class Cluster {
   NORMFUSE_DEVICE uint32_t collect(Op op) {
     const int turn = exchanges_ % 2;
     if (has_many_ctas()) {
-      gpu::mbarrier_wait(&shared_.mbarrier[turn], exchanges_ / 2 % 2);
+      gpu::mbarrier_wait(&shared_->mbarrier[turn], exchanges_ / 2 % 2);
     } else {
       gpu::sync_block();
     }
     ++exchanges_;
-    return combine(shared_.terms[turn], op);
+    return combine(shared_->terms[turn], op);
   }
 
   // The tree continues over chunks, so a looping cluster's columns() must be a power of two.
   NORMFUSE_DEVICE void keep_chunk_sum(int chunk, uint32_t sum) {
-    if (gpu::thread() == 0) shared_.chunk_sums[chunk] = sum;
+    if (gpu::thread() == 0) shared_->chunk_sums[chunk] = sum;
   }
 
   NORMFUSE_DEVICE uint32_t sum_of_chunks() {
     gpu::sync_block();
-    const uint32_t sum = combine(shared_.chunk_sums, Add{});
+    const uint32_t sum = combine(shared_->chunk_sums, Add{});
     gpu::sync_block();
     return sum;
   }
@@ -160,7 +187,7 @@ class Cluster {
     }
   }
 
-  Shared& shared_;
+  Shared* shared_;
   int blocks_, first_term_, terms_;
   uint32_t exchanges_ = 0;
 };
@@ -171,7 +198,9 @@ template <int kVectors_, int kLanes>
 class WarpTile {
  public:
   static constexpr int kVectors = kVectors_;
+  static constexpr bool kIsWide = false;
 
+  NORMFUSE_DEVICE static uint32_t materialize() { return ~0u; }
   NORMFUSE_DEVICE void open(bool) {}
   NORMFUSE_DEVICE void await_open() const {}
   NORMFUSE_DEVICE static int in_cta() { return gpu::threads() / kLanes; }

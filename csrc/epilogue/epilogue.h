@@ -21,28 +21,42 @@ class Epilogue {
   enum Pass { kSumPostSquares, kSumSquares, kFindAmax, kWrite };
 
  public:
-  // Only works out addresses, so it can overlap the kernel before.
-  NORMFUSE_DEVICE Epilogue(const Job& job, typename R::Cluster& cluster, int outer, int inner)
+  // Only works out addresses, so it can overlap the kernel before. `keeps_rows` has the L2 hold on
+  // to what it writes, as a model's next call reads the same buffers.
+  NORMFUSE_DEVICE Epilogue(const Job& job, typename R::Cluster& cluster, int outer, int inner,
+                           bool keeps_rows = false)
       : job_(job),
         cluster_(cluster),
         outer_(outer),
         inner_(inner),
+        keeps_rows_(keeps_rows),
         residual_(row(job.residual, has(kResidualFp32) ? 4 : T::kBytes)),
         residual_out_(row(job.residual_out, residual_.bytes)),
         weight_(stage_group(job.weight, has(kWeightFp32) ? 4 : T::kBytes)),
         out_(row(job.out, T::kBytes)),
         post_weight_(job.post_weight, 0, 0, job.width, has(kPostWeightFp32) ? 4 : T::kBytes),
         gate_(row(job.gate, T::kBytes)),
-        rotation_(job, outer, inner, cluster.column(0, 0)) {
-    if constexpr (!R::kLoops) {
-      if (has(kHasResidual)) gpu::materialize(residual_.start);
-      if (has(kHasResidualOut)) gpu::materialize(residual_out_.start);
-      if (has(kHasPostWeight)) gpu::materialize(post_weight_.start);
-      if (has(kHasGate)) gpu::materialize(gate_.start);
-      if (has(kHasCosSin)) rotation_.materialize();
-      gpu::materialize(weight_.start);
-      gpu::materialize(out_.start);
+        values_(row(job.quantized, 1)),
+        rotation_(job, outer, inner, cluster.column(0, 0)) {}
+
+  // Works out addresses now, while the kernel before still runs: the rows', or with `whole` all
+  // that this thread will use. Returns bits for gpu::pin.
+  NORMFUSE_DEVICE uint32_t materialize(bool whole = true) {
+    const int column = whole ? cluster_.column(0, 0) : 0;
+    uint32_t bits = job_.width;
+    if (whole) {
+      gpu::materialize(inverse_width_);
+      bits &= cluster_.materialize() & gpu::as_bits(inverse_width_);
     }
+    if (R::may_have(kHasResidual)) bits &= residual_.materialize(column);
+    if (R::may_have(kHasResidualOut)) bits &= residual_out_.materialize(column);
+    if (R::always_has(kHasPostWeight)) bits &= post_weight_.materialize(column);
+    if (R::always_has(kHasGate)) bits &= gate_.materialize(column);
+    if (R::always_has(kHasQuantized)) bits &= values_.materialize(column);
+    if (R::may_have(kHasWeight)) bits &= weight_.materialize(column);
+    if (R::may_have(kHasOut)) bits &= out_.materialize(column);
+    if (has(kHasCosSin)) rotation_.materialize();
+    return bits;
   }
 
   // Safe while producers still run: the L2 is where their writes will land.
@@ -68,6 +82,10 @@ class Epilogue {
       NORMFUSE_UNROLL
       for (int pass = kSumSquares; pass <= kWrite; ++pass) run_pass(pass, 1, fill, sink, last);
     }
+    // Last, so that they hold up no row.
+    const bool leads = cluster_.leads() && job_.width;
+    if (has(kHasRstd) && leads) element(job_.rstd) = rstd_value_;
+    if (has(kScalePerRow) && leads) element(job_.scales) = scale_;
   }
 
   // After run(): the token's next head, which shares its weights and angles.
@@ -126,10 +144,11 @@ class Epilogue {
       const int column = cluster_.column(chunk, v);
       gates_[v] = gate_.load_if(has(kHasGate), column);
       residual[v] = has(kHasResidual) ? residual_.load(column) : negative_zeros(residual_.bytes);
-      weights_[v] = weight_.load_if(has(kHasWeight), column);
+      if (!R::kDefersWeight) weights_[v] = weight_.load_if(has(kHasWeight), column);
       if (!R::kLoops) post_weights[v] = post_weight_.load_if(has(kHasPostWeight), column);
     }
     const Element scale = load_scale();
+    if (has_static_scale()) scale_ = has(kHasScales) ? element(job_.scales) : job_.static_scale;
     fill(chunk, x);
     if (may_release && has(kReleaseAtStart)) gpu::release_dependents();
     if (has(kHasCosSin)) rotation_.load_angles();
@@ -152,6 +171,9 @@ class Epilogue {
         x[v] = stage_post_norm(x[v], R::kLoops ? post_weight_.load(column) : post_weights[v]);
       u_[v] = stage_add(unpack<T>(x[v]), residual[v], scale, column, chunks == 1 || pass == kWrite);
       if (has(kHasGateFirst)) u_[v] *= activated(v);
+      // No sum is that NaN. The test only keeps the compiler from moving the load ahead.
+      if (R::kDefersWeight)
+        weights_[v] = weight_.load_if(has(kHasWeight) && gpu::as_bits(u_[0].at[0]) != ~0u, column);
     }
   }
 
@@ -172,7 +194,7 @@ class Epilogue {
     for (int i = 0; i < kVector; ++i) u.at[i] = gpu::fma(x.at[i], job_.multiplier, addend.at[i]);
     u = stage_scale(u, scale);
     const Packed rounded = pack<T>(u, has(kResidualFp32));
-    if (store_sum && has(kHasResidualOut)) residual_out_.store(column, rounded);
+    if (store_sum && has(kHasResidualOut)) residual_out_.store(column, rounded, keeps_rows_);
     if (has(kRoundSum)) u = unpack<T>(rounded, has(kResidualFp32));
     return u;
   }
@@ -218,16 +240,19 @@ class Epilogue {
       if (chunk + 1 < chunks) return;
       if (chunks > 1) sum = cluster_.sum_of_chunks();
     }
-    rstd = gpu::rsqrt(gpu::fma(gpu::as_float(sum), job_.inverse_width, eps));
+    rstd = gpu::rsqrt(gpu::fma(gpu::as_float(sum), inverse_width_, eps));
   }
 
   NORMFUSE_DEVICE void sum_squares(int chunk, int chunks, bool release) {
+    auto invert_scale = [&] {
+      if (has_static_scale()) inverse_scale_ = gpu::divide(1.0f, scale_);
+    };
     if (has(kPassThrough)) {
       if (release) gpu::release_dependents();
-      return;
+      return invert_scale();
     }
-    find_rstd(u_, chunk, chunks, job_.eps, rstd_value_, release, [&] { prepare_factors(); });
-    if (chunk + 1 == chunks && has(kHasRstd) && cluster_.leads()) element(job_.rstd) = rstd_value_;
+    find_rstd(u_, chunk, chunks, job_.eps, rstd_value_, release,
+              [&] { prepare_factors(), invert_scale(); });
   }
 
   NORMFUSE_DEVICE static Floats offset_by(Floats weight, float offset) {
@@ -305,22 +330,25 @@ class Epilogue {
 
   NORMFUSE_DEVICE void find_row_scale(uint32_t amax) {
     uint32_t terms[kVectors] = {amax};
-    row_scale_ = scale_for(job_, reduce_again<kScalePerRow>(terms, Larger{}));
-    if (cluster_.leads()) element(job_.scales) = row_scale_;
+    scale_ = scale_for(job_, reduce_again<kScalePerRow>(terms, Larger{}));
+    inverse_scale_ = gpu::divide(1.0f, scale_);
   }
 
-  NORMFUSE_DEVICE float scale_of(int column, const Floats& y) const {
-    if (has(kScalePerRow)) return row_scale_;
-    if (!has(kScalePerBlock)) return has(kHasScales) ? element(job_.scales) : job_.static_scale;
+  NORMFUSE_DEVICE bool has_static_scale() const {
+    return has(kHasQuantized) && !has(kComputedScaleFlags);
+  }
+
+  NORMFUSE_DEVICE float inverse_scale(int column, const Floats& y) const {
+    if (!has(kScalePerBlock)) return R::kLoops ? gpu::divide(1.0f, scale_) : inverse_scale_;
     const float scale = block_scale(job_, y);
     if (column % kScaleBlock == 0 && column < job_.width) {
       element(job_.scales, column / kScaleBlock) = scale;
     }
-    return scale;
+    return gpu::divide(1.0f, scale);
   }
 
   NORMFUSE_DEVICE void stage_quantize(int column, const Floats& y) const {
-    row(job_.quantized, 1).store(column, quantize(job_, y, scale_of(column, y), has(kFp8E5m2)));
+    values_.store(column, quantize(job_, y, inverse_scale(column, y), has(kFp8E5m2)));
   }
 
   template <class Sink>
@@ -335,7 +363,7 @@ class Epilogue {
     for (int v = 0; v < kVectors; ++v) {
       const int column = cluster_.column(chunk, v);
       const Packed y = has(kHasCosSin) ? rotated[v] : result(v, column);
-      if (has(kHasOut)) out_.store(column, y);
+      if (has(kHasOut)) out_.store(column, y, keeps_rows_);
       sink(column, y);
       if (has(kHasQuantized)) stage_quantize(column, unpack<T>(y));
     }
@@ -344,11 +372,13 @@ class Epilogue {
   const Job& job_;
   typename R::Cluster& cluster_;
   int outer_, inner_;
-  Tensor residual_, residual_out_, weight_, out_, post_weight_, gate_;
+  bool keeps_rows_;
+  Tensor residual_, residual_out_, weight_, out_, post_weight_, gate_, values_;
   Rotation<R> rotation_;
   Floats u_[kVectors] = {}, factors_[kVectors] = {}, activations_[kVectors] = {};
   Packed weights_[kVectors] = {}, gates_[kVectors] = {};
-  float post_rstd_ = 1.0f, rstd_value_ = 1.0f, row_scale_ = 1.0f;
+  float inverse_width_ = job_.inverse_width;
+  float post_rstd_ = 1.0f, rstd_value_ = 1.0f, scale_ = 1.0f, inverse_scale_ = 1.0f;
 };
 
 }  // namespace normfuse

@@ -38,8 +38,7 @@ NORMFUSE_DEVICE Packed quantize_as(const Floats& y, float inverse, float largest
   return bytes;
 }
 
-NORMFUSE_DEVICE Packed quantize(const Job& job, const Floats& y, float scale, bool e5m2) {
-  const float inverse = gpu::divide(1.0f, scale);
+NORMFUSE_DEVICE Packed quantize(const Job& job, const Floats& y, float inverse, bool e5m2) {
   return e5m2 ? quantize_as<true>(y, inverse, job.largest)
               : quantize_as<false>(y, inverse, job.largest);
 }

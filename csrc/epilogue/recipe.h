@@ -9,13 +9,15 @@ namespace normfuse {
 
 // Flags in kAlways are taken as set, and flags in neither mask as clear, so a specialised kernel
 // is the general one's source with its branches folded away.
-template <class Element, class Cluster_, Flags kAlways, Flags kMaybe, bool kLoops_, Fit kFit_>
+template <class Element, class Cluster_, Flags kAlways, Flags kMaybe, bool kLoops_, Fit kFit_,
+          bool kDefersWeight_>
 struct Recipe {
   using T = Element;
   using Cluster = Cluster_;
   static constexpr int kVectors = Cluster::kVectors;
   static constexpr Fit kFit = kFit_;
   static constexpr bool kLoops = kLoops_;
+  static constexpr bool kDefersWeight = kDefersWeight_;
   // Cluster::open must know whether a row can need more than its one sum of squares.
   static constexpr bool kReducesAgain = kLoops || ((kAlways | kMaybe) & kReducingFlags);
 
@@ -26,16 +28,16 @@ struct Recipe {
     return (kAlways & flag) || (kMaybe & flag & all_flags(job));
   }
 
-  // Never true, as no width is negative. A fusion's fields lie in cache lines of their own, and a
-  // kernel that tests this takes those misses while the kernel before it is still running.
-  NORMFUSE_DEVICE static bool touches_fields(const Job& job, const void* another) {
-    if (!(kAlways & (kHasPostWeight | kHasCosSin | kHasExpertIndex))) return false;
-    auto bits = [](const void* field) { return uint32_t(reinterpret_cast<uint64_t>(field)); };
-    uint32_t all = job.width & bits(another);
-    if (kAlways & kHasPostWeight) all &= bits(job.post_weight.data) & gpu::as_bits(job.post_eps);
-    if (kAlways & kHasCosSin) all &= bits(job.cos_sin.data) & job.table_rows;
+  static constexpr bool kHasFarFields = kAlways & (kHasPostWeight | kHasCosSin | kHasExpertIndex);
+
+  // Bits for gpu::pin. A fusion's fields lie in cache lines of their own, and a kernel that pins
+  // these takes those misses while the kernel before it is still running.
+  NORMFUSE_DEVICE static uint32_t touch_fields(const Job& job) {
+    uint32_t all = ~0u;
+    if (kAlways & kHasPostWeight) all &= bits_of(job.post_weight.data) & gpu::as_bits(job.post_eps);
+    if (kAlways & kHasCosSin) all &= bits_of(job.cos_sin.data) & job.table_rows;
     if (kAlways & kHasExpertIndex) all &= job.top_k & gpu::as_bits(job.expert_factor);
-    return all >> 31;
+    return all;
   }
 };
 

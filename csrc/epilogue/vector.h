@@ -32,8 +32,10 @@ struct Floats {
   }
 };
 
+// A dtype's two constants are words, whose upper element has those bits.
 struct Bf16 {
   static constexpr int kBytes = 2;
+  static constexpr uint32_t kSignallingNan = 0xFF810000, kQuietBit = 0x00400000;
   NORMFUSE_DEVICE static uint32_t pack(const Floats& f, int word) {
     return gpu::pack_bf16(f.at[2 * word], f.at[2 * word + 1]);
   }
@@ -44,6 +46,7 @@ struct Bf16 {
 
 struct Fp16 {
   static constexpr int kBytes = 2;
+  static constexpr uint32_t kSignallingNan = 0xFC010000, kQuietBit = 0x02000000;
   NORMFUSE_DEVICE static uint32_t pack(const Floats& f, int word) {
     return gpu::pack_fp16(f.at[2 * word], f.at[2 * word + 1]);
   }
@@ -54,6 +57,7 @@ struct Fp16 {
 
 struct Fp32 {
   static constexpr int kBytes = 4;
+  static constexpr uint32_t kSignallingNan = 0xFF810000, kQuietBit = 0x00400000;
   NORMFUSE_DEVICE static uint32_t pack(const Floats& f, int word) {
     return gpu::as_bits(f.at[word]);
   }
@@ -91,6 +95,13 @@ NORMFUSE_DEVICE Floats unpack(const Packed& p, bool fp32 = false) {
   return f;
 }
 
+template <class T>
+NORMFUSE_DEVICE Packed add_rounded(const Packed& a, const Packed& b) {
+  Floats total = unpack<T>(a);
+  total += unpack<T>(b);
+  return pack<T>(total);
+}
+
 // One element, of a dtype that is known only at run time. It is converted where it is used, since
 // a conversion beside the load would hold up the loads that follow.
 struct Element {
@@ -119,6 +130,7 @@ struct Row {
   char* start;
   int64_t stride;
   int width, bytes;
+  int origin = 0;  // the column at `start`
 
   NORMFUSE_DEVICE Row(const View& view, int outer, int inner, int width, int bytes)
       : start(static_cast<char*>(view.data) + (outer * view.outer + inner * view.inner) * bytes),
@@ -129,7 +141,13 @@ struct Row {
   NORMFUSE_DEVICE bool holds(int column) const { return kFit == Fit::kExact || column < width; }
 
   NORMFUSE_DEVICE char* at(int column) const {
-    return kAligned ? start + column * bytes : start + column * stride * bytes;
+    return kAligned ? start + (column - origin) * bytes : start + column * stride * bytes;
+  }
+
+  // Works out the address of that column now. Returns bits for gpu::pin.
+  NORMFUSE_DEVICE uint32_t materialize(int column) {
+    if (kAligned) start = at(column), origin = column;
+    return materialized(start);
   }
 
   NORMFUSE_DEVICE void prefetch(int column) const {
@@ -172,12 +190,16 @@ struct Row {
     return p;
   }
 
-  NORMFUSE_DEVICE void store(int column, const Packed& p) const {
+  NORMFUSE_DEVICE void store(int column, const Packed& p, bool keep = false) const {
     if constexpr (kAligned) {
       if (bytes == 1 && holds(column))
         *reinterpret_cast<uint64_t*>(at(column)) = p.word(0) | uint64_t{p.word(1)} << 32;
-      if (bytes >= 2) gpu::store_if(holds(column), at(column), p.quad[0]);
-      if (bytes == 4) gpu::store_if(holds(column), at(column) + 16, p.quad[1]);
+      NORMFUSE_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        if (bytes < 2 * i + 2) break;
+        if (keep) gpu::store_and_keep_if(holds(column), at(column) + 16 * i, p.quad[i]);
+        if (!keep) gpu::store_if(holds(column), at(column) + 16 * i, p.quad[i]);
+      }
     } else {
       NORMFUSE_UNROLL
       for (int i = 0; i < kVector; ++i) {

@@ -33,7 +33,7 @@ struct Needs {
 
 const Variant& choose_variant(const Needs& needs);
 
-enum class Entry : uint8_t { kNorm, kDual, kPush, kPull, kOneShot };
+enum class Entry : uint8_t { kNorm, kDual, kPush, kPull, kDirectSum, kStreamingSum, kDirectGather };
 
 // A CUDA or HIP kernel.
 struct NativeKernel {
@@ -43,7 +43,7 @@ struct NativeKernel {
   Flags always, maybe, fixed_release;
   uint32_t releases, dtypes;  // sets
   int vectors, terms, lanes, threads, heads, senders;
-  bool takes_one_cta, takes_many_ctas, aligned, exact, flat, loops, linear;
+  bool takes_one_cta, takes_many_ctas, aligned, exact, flat, loops, linear, takes_hint;
 
   bool serves(Flags flags) const { return (flags & ~kSchedulingFlags & ~maybe) == always; }
 
@@ -77,7 +77,7 @@ struct Rule {
 struct Target {
   const char* name;
   int capability;  // 0 for AMD
-  bool fp8, fnuz, clusters, pdl;
+  bool fp8, fnuz, clusters, pdl, prefetches;
   const Rule* rules[kLocalRecipeCount];  // each list ends with a rule that gives any call to Triton
 };
 

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "norm/parameters.h"
+
 namespace normfuse {
 namespace {
 
 constexpr int kMaxOuters = 65535;  // a grid's second dimension
+constexpr int kMostHintedCtasPerSm =
+    8;  // a hint doubles the grid, though most of that half is idle
 
 // The jobs as a native kernel takes them, and the rows that its grid must cover.
 struct Work {
@@ -97,7 +101,8 @@ bool matches(const Rule& rule, const Work& work, int sms) {
   return rows <= rule.most_rows && exceeds(rule.above) && !exceeds(rule.most);
 }
 
-const Choice* choose(Gpu& gpu, Work& work, Launch& launch) {
+template <class Suits>
+const Choice* first_that_suits(Gpu& gpu, Work& work, Launch& launch, Suits suits) {
   const NativeKernel* first = std::find_if(std::begin(kNativeKernels), std::end(kNativeKernels),
                                            [&](const auto& k) { return work.is_served_by(k); });
   if (!work.fits || first == std::end(kNativeKernels) || !gpu.has(*first, work.dtype))
@@ -105,8 +110,19 @@ const Choice* choose(Gpu& gpu, Work& work, Launch& launch) {
   for (const Rule* rule = gpu.target.rules[first->local_recipe];; ++rule) {
     if (!matches(*rule, work, gpu.facts.sms)) continue;
     if (!rule->choice.kernel) return nullptr;
-    if (!plan(gpu, work, rule->choice, launch)) return &rule->choice;
+    if (!plan(gpu, work, rule->choice, launch) && suits(*rule->choice.kernel)) return &rule->choice;
   }
+}
+
+// The rules are for a hot loop. Before a GEMM one CTA to a row is sooner, and leaves the hint SMs.
+const Choice* choose(Gpu& gpu, Work& work, Launch& launch, bool is_hinted) {
+  if (is_hinted) {
+    for (const unsigned most : {1, kMaxCluster}) {
+      auto suits = [&](const NativeKernel& k) { return k.takes_hint && launch.cluster <= most; };
+      if (const Choice* choice = first_that_suits(gpu, work, launch, suits)) return choice;
+    }
+  }
+  return first_that_suits(gpu, work, launch, [](const NativeKernel&) { return true; });
 }
 
 template <class Row, int kCount>
@@ -115,6 +131,14 @@ const Row* find_named(const Row (&rows)[kCount], std::string_view name, const ch
     if (name == row.name) return &row;
   }
   raise(kValueError, "there is no ", what, " '", name, "'");
+}
+
+template <int kCount>
+void launch_jobs(Gpu& gpu, const Kernel& kernel, const Launch& launch, const Work& work,
+                 const Hint& hint, const Note& note) {
+  Jobs<kCount> parameters = {{}, hint};
+  std::copy_n(work.parameters, kCount, parameters.job);
+  gpu.launch(kernel, launch, &parameters, sizeof parameters, note);
 }
 
 }  // namespace
@@ -141,10 +165,11 @@ std::optional<Choice> forced_choice(const Arguments& arguments) {
 }
 
 bool launch_native(Gpu& gpu, const Needs& needs, const Job* jobs, int count,
-                   const std::optional<Choice>& forced) {
+                   const std::optional<Choice>& forced, const Prefetch& prefetch) {
   Work work(needs, jobs, count);
   Launch launch;
-  const Choice* choice = forced ? &*forced : choose(gpu, work, launch);
+  const bool is_hinted = prefetch.helps(gpu, work.rows, work.width);
+  const Choice* choice = forced ? &*forced : choose(gpu, work, launch, is_hinted);
   if (!choice || !choice->kernel) return false;
   const NativeKernel& kernel = *choice->kernel;
   if (const char* obstacle = forced ? plan(gpu, work, *choice, launch) : nullptr)
@@ -152,8 +177,12 @@ bool launch_native(Gpu& gpu, const Needs& needs, const Job* jobs, int count,
 
   const Release& release = kReleases[choice->release];
   for (int i = 0; i < count; ++i) work.parameters[i].flags |= release.flags & ~kernel.fixed_release;
-  gpu.launch(gpu.kernel(kernel, work.dtype), launch, work.parameters, count * sizeof(CompactJob),
-             {work.rows, work.width, release.name});
+  const Hint hint = is_hinted && kernel.takes_hint
+                        ? prefetch.on_more_ctas(launch, 2, kMostHintedCtasPerSm * gpu.facts.sms)
+                        : Hint{};
+  const auto launch_them = count == 1 ? launch_jobs<1> : launch_jobs<2>;
+  launch_them(gpu, gpu.kernel(kernel, work.dtype), launch, work, hint,
+              {work.rows, work.width, release.name});
   return true;
 }
 

@@ -4,6 +4,7 @@
 
 #include "launch/arguments.h"
 #include "launch/gpu.h"
+#include "prefetch/planner.h"
 
 namespace normfuse {
 
@@ -13,7 +14,7 @@ std::optional<Choice> forced_choice(const Arguments& arguments);
 // Launches one job, or the two of a dual norm, and returns true; or leaves them to Triton. A
 // forced kernel that cannot serve them is an error.
 bool launch_native(Gpu& gpu, const Needs& needs, const Job* jobs, int count,
-                   const std::optional<Choice>& forced);
+                   const std::optional<Choice>& forced, const Prefetch& prefetch);
 
 [[noreturn]] void refuse(const NativeKernel& kernel, const char* obstacle);
 

@@ -2,12 +2,12 @@
 // kernels, these fit their threads to the width and can spread a row over a cluster. Compiled once
 // for each 16-bit dtype.
 #include "epilogue/epilogue.h"
+#include "norm/parameters.h"
+#include "prefetch/fetch.h"
 
 namespace normfuse {
 
-struct TwoJobs {
-  CompactJob job[2];
-};
+constexpr int kLookAhead = 1 << 21;  // elements; half or twice as many lose 3 to 10%
 
 // How the grid, (heads x cluster, outers, job), covers the rows. A linear one has one dimension.
 enum class Grid { kFlat, kFits, kOverruns, kLinear };
@@ -23,7 +23,6 @@ NORMFUSE_DEVICE unsigned places_of(const CompactJob& job) {
 template <class R, Grid kGrid, int kHeads = 1>
 NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0) {
   Job job = expand(compact_job);
-  if (R::touches_fields(job, job.out.data)) return;
   typename R::Cluster cluster;
   int outer = kGrid == Grid::kFlat || kGrid == Grid::kLinear ? 0 : gpu::block_y();
   int inner = cluster.index() - skipped;
@@ -40,12 +39,24 @@ NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0
     return {job, outer, inner + head, head && inner + head >= job.heads ? 0 : job.width};
   };
   Source<R> source = source_of(0);
-  source.materialize();
-  Epilogue<R> epilogue(job, cluster, outer, inner);
+  Epilogue<R> epilogue(job, cluster, outer, inner, !R::has(job, kPrefetch));
+  // In a hot loop a kernel arrives early, and has time to spare. After a GEMM it does not.
+  constexpr bool kIsEarly = kGrid == Grid::kFlat;
+  const uint32_t bits =
+      source.materialize(kIsEarly ? cluster.column(0, 0) : 0) & epilogue.materialize(kIsEarly);
+  if (kIsEarly || R::kHasFarFields)
+    gpu::pin((kIsEarly ? bits : job.width & bits_of(job.out.data)) & R::touch_fields(job));
   cluster.open(R::kReducesAgain);
   if (R::has(job, kPrefetch)) {
     NORMFUSE_UNROLL
     for (int head = 0; head < kHeads; ++head) epilogue.prefetch(head ? source_of(head) : source);
+    // Without a residual, the clusters that fit on the GPU hold too few bytes to keep the memory
+    // busy. So each asks for a row that is further on.
+    if (R::Cluster::kIsWide && !R::has(job, kHasResidual)) {
+      const Source<R> later = source_of(kLookAhead / job.width);
+      NORMFUSE_UNROLL
+      for (int v = 0; v < R::kVectors; ++v) later.prefetch(cluster.column(0, v));
+    }
   }
   gpu::wait_for_producers();
 
@@ -68,8 +79,17 @@ NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0
   }
 }
 
+// CTAs that lie past the jobs' in the grid's last dimension serve the hint. Telling them by a
+// parameter would hold up every call.
+template <class R, Grid kGrid, bool kTakesHint>
+NORMFUSE_DEVICE void norm(const Jobs<1>& p) {
+  if (kTakesHint && gpu::block_z() > 0) return serve_hint(p.hint);
+  norm_one_row<R, kGrid>(p.job[0]);
+}
+
 template <class R, Grid kGrid, int kHeads>
-NORMFUSE_DEVICE void dual_norm(const TwoJobs& p) {
+NORMFUSE_DEVICE void dual_norm(const Jobs<2>& p) {
+  if (gpu::block_z() > (kGrid == Grid::kLinear ? 0 : 1)) return serve_hint(p.hint);
   bool is_first = gpu::block_z() == 0;
   int skipped = 0;
   if constexpr (kGrid == Grid::kLinear) {

@@ -8,7 +8,18 @@
 namespace normfuse {
 namespace {
 
-using Forced = std::optional<Choice>;
+// What a call says of its launches, which changes no result.
+struct Tuning {
+  static Tuning of(const Arguments& arguments) {
+    return {forced_choice(arguments), Prefetch(arguments)};
+  }
+
+  // A hint serves one launch at most.
+  Tuning unhinted() const { return {forced, {}}; }
+
+  std::optional<Choice> forced;
+  Prefetch prefetch;
+};
 
 RowSpace<ForwardTable> rows_of(const Tensor& x, Sizes shape, const Request& request) {
   const int64_t groups = request.group_size ? x.width() / request.norm_width(x.width()) : 1;
@@ -16,17 +27,17 @@ RowSpace<ForwardTable> rows_of(const Tensor& x, Sizes shape, const Request& requ
 }
 
 // Or a refusal could come after something had been written.
-void expect_one_launch(const Forced& forced, bool is_one_launch) {
-  if (forced && forced->kernel && !is_one_launch)
-    refuse(*forced->kernel, "the rows do not make exactly one launch");
+void expect_one_launch(const Tuning& tuning, bool is_one_launch) {
+  if (tuning.forced && tuning.forced->kernel && !is_one_launch)
+    refuse(*tuning.forced->kernel, "the rows do not make exactly one launch");
 }
 
 // `parameters` is one job, or an array of two.
 template <class Parameters>
 void launch(Gpu& gpu, const Needs& needs, const Parameters& parameters, const Job* jobs,
-            const Forced& forced) {
+            const Tuning& tuning) {
   constexpr int kCount = sizeof(Parameters) / sizeof(Job);
-  if (launch_native(gpu, needs, jobs, kCount, forced)) return;
+  if (launch_native(gpu, needs, jobs, kCount, tuning.forced, tuning.prefetch)) return;
   const Variant& variant = choose_variant(needs);
   int64_t programs = 0, rows = 0;
   for (int i = 0; i < kCount; ++i) {
@@ -36,21 +47,24 @@ void launch(Gpu& gpu, const Needs& needs, const Parameters& parameters, const Jo
   gpu.launch(variant, programs, jobs[0].flags & kPdl, parameters, {rows, needs.width});
 }
 
-void launch_norm(const Tensor& x, Sizes shape, const Request& request, const Forced& forced) {
+void launch_norm(const Tensor& x, Sizes shape, const Request& request, const Tuning& tuning) {
   Gpu& gpu = Gpu::of(x.raw->device, x.name);
   if (std::count(shape.at, shape.at + shape.count, 0)) return;
   if (request.scale_spans_groups(x.width())) {
-    expect_one_launch(forced, false);
-    launch_norm(x, shape, request.without_quantizer(), forced);
-    return launch_norm(request.out, shape, request.quantizer_alone(), forced);
+    expect_one_launch(tuning, false);
+    launch_norm(x, shape, request.without_quantizer(), tuning.unhinted());
+    return launch_norm(request.out, shape, request.quantizer_alone(), tuning);
   }
   const Needs needs = request.needs(Family::kForward, x);
   auto rows = rows_of(x, shape, request);
-  expect_one_launch(forced, rows.is_one_launch());
-  rows.for_each_job([&](const Job& job) { launch(gpu, needs, job, &job, forced); });
+  expect_one_launch(tuning, rows.is_one_launch());
+  auto launch_each = [&](const Tuning& each) {
+    rows.for_each_job([&](const Job& job) { launch(gpu, needs, job, &job, each); });
+  };
+  rows.is_one_launch() ? launch_each(tuning) : launch_each(tuning.unhinted());
 }
 
-bool launch_together(const Tensor (&x)[2], const Request (&requests)[2], const Forced& forced) {
+bool launch_together(const Tensor (&x)[2], const Request (&requests)[2], const Tuning& tuning) {
   if (x[0].elements == 0 || x[1].elements == 0) return false;
   Gpu& gpu = Gpu::of(x[0].raw->device, x[0].name);
   std::array<Job, 2> jobs;
@@ -65,11 +79,11 @@ bool launch_together(const Tensor (&x)[2], const Request (&requests)[2], const F
   needs.aligned &= second.aligned;
   needs.fp32_weight |= second.fp32_weight;
   needs.stages |= second.stages;
-  launch(gpu, needs, jobs, jobs.data(), forced);
+  launch(gpu, needs, jobs, jobs.data(), tuning);
   return true;
 }
 
-void dual_norm(const Tensor (&x)[2], const Request (&requests)[2], const Forced& forced) {
+void dual_norm(const Tensor (&x)[2], const Request (&requests)[2], const Tuning& tuning) {
   OverlapCheck overlaps;
   for (int i = 0; i < 2; ++i) {
     check_rows(x[i]);
@@ -80,9 +94,10 @@ void dual_norm(const Tensor (&x)[2], const Request (&requests)[2], const Forced&
     requests[i].add_to(overlaps, &x[i]);
   }
   overlaps.run();
-  if (launch_together(x, requests, forced)) return;
-  expect_one_launch(forced, false);
-  for (int i = 0; i < 2; ++i) launch_norm(x[i], x[i].shape(), requests[i], forced);
+  if (launch_together(x, requests, tuning)) return;
+  expect_one_launch(tuning, false);
+  for (int i = 0; i < 2; ++i)
+    launch_norm(x[i], x[i].shape(), requests[i], i ? tuning : tuning.unhinted());
 }
 
 }  // namespace
@@ -98,7 +113,7 @@ NORMFUSE_EXPORT(norm, 1 + kRequestArguments, 1 + kRequestArguments) {
   overlaps.reads(x);
   request.add_to(overlaps, &x);
   overlaps.run();
-  launch_norm(x, shape, request, forced_choice(arguments));
+  launch_norm(x, shape, request, Tuning::of(arguments));
 }
 
 NORMFUSE_EXPORT(dual_norm, 2 + 2 * kRequestArguments, 2 + 2 * kRequestArguments) {
@@ -109,7 +124,7 @@ NORMFUSE_EXPORT(dual_norm, 2 + 2 * kRequestArguments, 2 + 2 * kRequestArguments)
     x[i] = arguments.tensor({"x", suffix});
     requests[i].read(arguments, x[i], suffix, suffix, kLocalOptions);
   }
-  dual_norm(x, requests, forced_choice(arguments));
+  dual_norm(x, requests, Tuning::of(arguments));
 }
 
 // TokenSpeed's signature.
@@ -125,7 +140,7 @@ NORMFUSE_EXPORT(rmsnorm_fused_parallel, 8, 8) {
   requests[0].eps = requests[1].eps = arguments.number({"eps"});
   requests[0].flags = requests[1].flags =
       arguments.integer({"enable_pdl"}, 0, 1) ? Flags{kPdl} : Flags{0};
-  dual_norm(x, requests, forced_choice(arguments));
+  dual_norm(x, requests, Tuning::of(arguments));
 }
 
 }  // namespace normfuse

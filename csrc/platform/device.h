@@ -28,3 +28,19 @@ struct alignas(16) Quad {
 #else
 #include "platform/device_cuda.h"
 #endif
+
+namespace normfuse {
+
+// For gpu::pin: these depend on all of the address.
+NORMFUSE_DEVICE uint32_t bits_of(const void* address) {
+  const auto bits = reinterpret_cast<uint64_t>(address);
+  return uint32_t(bits) & uint32_t(bits >> 32);
+}
+
+template <class T>
+NORMFUSE_DEVICE uint32_t materialized(T*& address) {
+  gpu::materialize(address);
+  return bits_of(address);
+}
+
+}  // namespace normfuse

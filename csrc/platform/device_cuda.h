@@ -13,8 +13,14 @@ namespace normfuse::gpu {
 
 constexpr int kLanes = 32;
 
-NORMFUSE_DEVICE int thread() { return threadIdx.x; }
-NORMFUSE_DEVICE int threads() { return blockDim.x; }
+// Knowing the sign makes a division by the warp's size one shift.
+NORMFUSE_DEVICE int not_negative(int value) {
+  __builtin_assume(value >= 0);
+  return value;
+}
+
+NORMFUSE_DEVICE int thread() { return not_negative(threadIdx.x); }
+NORMFUSE_DEVICE int threads() { return not_negative(blockDim.x); }
 NORMFUSE_DEVICE int block_x() { return blockIdx.x; }
 NORMFUSE_DEVICE int block_y() { return blockIdx.y; }
 NORMFUSE_DEVICE int block_z() { return blockIdx.z; }
@@ -32,6 +38,8 @@ NORMFUSE_DEVICE uint32_t shuffle(uint32_t v, int lane) { return __shfl_sync(~0u,
 NORMFUSE_DEVICE uint32_t shuffle_xor(uint32_t v, int lanes) {
   return __shfl_xor_sync(~0u, v, lanes);
 }
+
+NORMFUSE_DEVICE uint32_t warp_max(uint32_t v) { return __reduce_max_sync(~0u, v); }
 
 NORMFUSE_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 NORMFUSE_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
@@ -101,6 +109,16 @@ NORMFUSE_DEVICE void prefetch(const void* at) {
   asm volatile("prefetch.global.L2::evict_last [%0];" ::"l"(at));
 }
 
+NORMFUSE_DEVICE void prefetch_line(const void* at) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+// Never true: ends the thread if `bits` is negative as a number. ptxas must then work out all that
+// went into it by here, which it would otherwise put off until the first use.
+NORMFUSE_DEVICE void pin(uint32_t bits) {
+  asm volatile("{ .reg .pred p; setp.lt.s32 p, %0, 0; @p exit; }" ::"r"(bits) : "memory");
+}
+
 // A predicate, where the compiler would branch and move the work for the store behind the branch.
 NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
   asm volatile(
@@ -110,11 +128,31 @@ NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
       : "memory");
 }
 
+// The same, and the L2 then keeps the line through a GEMM, which streams more than it can hold.
+NORMFUSE_DEVICE void store_and_keep_if(bool wanted, void* at, Quad q) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b64 policy; setp.ne.u32 p, %5, 0;\n"
+      "createpolicy.fractional.L2::evict_last.b64 policy, 1.0;\n"
+      "@p st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, policy; }" ::"l"(at),
+      "r"(q.word[0]), "r"(q.word[1]), "r"(q.word[2]), "r"(q.word[3]), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 // Has the compiler work out a value here, not where it is first used.
 NORMFUSE_DEVICE void materialize(float& value) { asm volatile("" : "+f"(value)); }
-NORMFUSE_DEVICE void materialize(char*& address) {
+template <class T>
+NORMFUSE_DEVICE void materialize(T*& address) {
   asm volatile("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
+}
+
+// The same in shared memory, where an address is read from a slow special register.
+template <class T>
+NORMFUSE_DEVICE uint32_t materialize_shared(T*& at) {
+  uint32_t address = __cvta_generic_to_shared(at);
+  asm volatile("" : "+r"(address));
+  at = static_cast<T*>(__cvta_shared_to_generic(address));
+  return address;
 }
 
 NORMFUSE_DEVICE Pair load_relaxed_system(const Pair* at) {

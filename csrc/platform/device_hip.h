@@ -68,6 +68,14 @@ NORMFUSE_DEVICE uint32_t shuffle_xor(uint32_t v, int lanes) {
   return shuffle(v, (thread() % kLanes) ^ lanes);
 }
 
+NORMFUSE_DEVICE uint32_t warp_max(uint32_t v) {
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) {
+    const uint32_t other = shuffle_xor(v, lanes);
+    v = other > v ? other : v;
+  }
+  return v;
+}
+
 NORMFUSE_DEVICE float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 NORMFUSE_DEVICE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 NORMFUSE_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -109,13 +117,21 @@ NORMFUSE_DEVICE Quad load(const void* at) {
 }
 
 NORMFUSE_DEVICE void prefetch(const void*) {}
+NORMFUSE_DEVICE void prefetch_line(const void*) {}
 
 NORMFUSE_DEVICE void store_if(bool wanted, void* at, Quad q) {
   if (wanted) *global<Lanes4>(at) = Lanes4{q.word[0], q.word[1], q.word[2], q.word[3]};
 }
 
+NORMFUSE_DEVICE void store_and_keep_if(bool wanted, void* at, Quad q) { store_if(wanted, at, q); }
+
 template <class T>
 NORMFUSE_DEVICE void materialize(T&) {}
+template <class T>
+NORMFUSE_DEVICE uint32_t materialize_shared(T*&) {
+  return 0;
+}
+NORMFUSE_DEVICE void pin(uint32_t) {}
 
 NORMFUSE_DEVICE Pair load_relaxed_system(const Pair* at) {
   auto words = global<uint64_t>(at);

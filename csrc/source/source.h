@@ -26,10 +26,10 @@ class Source {
         index_(choices(job.expert_index, outer, inner, 4)),
         gates_(choices(job.expert_gates, outer, inner, has(kExpertGatesFp32) ? 4 : T::kBytes)) {}
 
-  NORMFUSE_DEVICE void materialize() {
-    if (!sums_experts()) return gpu::materialize(x_.start);
-    gpu::materialize(index_.start);
-    gpu::materialize(gates_.start);
+  // Returns bits for gpu::pin.
+  NORMFUSE_DEVICE uint32_t materialize(int column) {
+    if (R::always_has(kHasExpertIndex)) return index_.materialize(0) & gates_.materialize(0);
+    return R::may_have(kHasExpertIndex) ? ~0u : x_.materialize(column);
   }
 
   NORMFUSE_DEVICE void prefetch(int column) const {

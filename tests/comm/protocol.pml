@@ -16,11 +16,14 @@
 #ifndef CALLS
 #define CALLS 5
 #endif
-#ifndef INBOX_TURNS /* slots in a pair */
-#define INBOX_TURNS 2
+#ifndef ROWS
+#define ROWS 2
 #endif
-#ifndef INBOX_PAIRS
-#define INBOX_PAIRS 2
+#ifndef STREAMS /* a block may take a two-shot push's rows as streaming_sum.h does */
+#define STREAMS false
+#endif
+#ifndef INBOX_SLOTS
+#define INBOX_SLOTS 2
 #endif
 #ifndef STAGING_SLOTS
 #define STAGING_SLOTS 2
@@ -37,8 +40,11 @@
 #ifndef SKIP_SIGNALS /* of this phase */
 #define SKIP_SIGNALS 2
 #endif
-#ifndef SKIP_EPOCHS
-#define SKIP_EPOCHS false
+#ifndef SKIP_POLLS
+#define SKIP_POLLS false
+#endif
+#ifndef SKIP_EMPTYING
+#define SKIP_EMPTYING false
 #endif
 
 #ifndef FAILURES
@@ -51,16 +57,14 @@
 #define READ_WHEN_FAILED false
 #endif
 
-#define ROWS 2
 #define WRAP 8 /* a power of two, like the real counter's; the third call's number is 0 */
 #define NUMBER ((call + WRAP - 2) % WRAP)
-#define ERA 4 /* calls between changes of the pair of inbox slots */
 #define EPOCH (call + 1)
 #define DATA(phase) (2 * EPOCH + phase)
 #define OWNER(row) (row % (RANKS - 1))
 
 #define TO_ALL 1
-#define TWO_SHOT 2
+#define TWO_SHOT 2 /* a row here stands for a segment too */
 #define SCATTER 3 /* an all-to-all has the same accesses */
 #define GATHER 4
 
@@ -71,8 +75,7 @@ typedef Plan {
 Plan plans[CALLS];
 #define plan plans[call]
 
-#define INBOX_SLOTS (INBOX_TURNS * INBOX_PAIRS)
-#define INBOX_CELLS (RANKS * INBOX_SLOTS * RANKS * ROWS)
+#define INBOX_CELLS (RANKS * INBOX_SLOTS * (RANKS + 1) * ROWS)
 #define STAGING_CELLS (RANKS * STAGING_SLOTS * ROWS)
 #define HEADER_CELLS (RANKS * HEADER_SLOTS * RANKS)
 #define SIGNAL_CELLS (RANKS * SIGNAL_SLOTS * 2 * BLOCKS * RANKS)
@@ -81,10 +84,10 @@ hidden byte i, ranks_done;
 byte finished[RANKS]; /* blocks, over all calls */
 bool broken[RANKS], any_broken;
 
-#define SLOT(resting) ((NUMBER / ERA + resting) % INBOX_PAIRS * INBOX_TURNS + NUMBER % INBOX_TURNS)
-#define INBOX_START(at, resting) ((at * INBOX_SLOTS + SLOT(resting)) * RANKS * ROWS)
-/* As in push.h, a sender's place depends on the call's size. */
-#define INBOX(at, sender) inboxes[INBOX_START(at, 0) + sender * plan.rows + row]
+/* As in layout.cc, places depend on the call's size, and results follow the senders' terms. */
+#define INBOX_START(at) ((at * INBOX_SLOTS + NUMBER % INBOX_SLOTS) * (RANKS + 1) * ROWS)
+#define INBOX(at, sender, phase) \
+  inboxes[INBOX_START(at) + (phase -> RANKS : sender) * plan.rows + row]
 #define STAGING(at) stagings[(at * STAGING_SLOTS + NUMBER % STAGING_SLOTS) * ROWS + row]
 #define HEADER(at, sender) headers[(at * HEADER_SLOTS + NUMBER % HEADER_SLOTS) * RANKS + sender]
 #define SIGNAL(at, phase, sender) \
@@ -109,15 +112,15 @@ inline choose_plan() {
   if
   :: plan.route = TO_ALL; plan.push = true
   :: if :: plan.route = TWO_SHOT :: plan.route = SCATTER :: plan.route = GATHER fi;
-     if :: plan.push = true :: plan.push = false fi
+     if :: plan.push = true :: !STREAMS -> plan.push = false fi
   fi;
-  if :: plan.rows = 0 :: plan.rows = 1 :: plan.rows = 2 fi
+  if :: plan.rows = 0 :: plan.rows = 1 :: plan.rows = ROWS fi
 }
 
 inline put(phase, to_all) {
   if
   :: !SENDS
-  :: SENDS && plan.push -> EACH_PEER(WHEN(to_all || peer == OWNER(row), INBOX(peer, rank) = DATA(phase)))
+  :: SENDS && plan.push -> EACH_PEER(WHEN(to_all || peer == OWNER(row), INBOX(peer, rank, phase) = DATA(phase)))
   :: else -> STAGING(rank) = DATA(phase)
   fi
 }
@@ -125,8 +128,9 @@ inline put(phase, to_all) {
 inline fetch(phase) {
   if
   :: plan.push ->
-     AWAIT(SKIP_EPOCHS || INBOX(rank, peer) / 2 == EPOCH);
-     EXPECT(INBOX(rank, peer), phase)
+     AWAIT(SKIP_POLLS || INBOX(rank, peer, phase) != 0);
+     EXPECT(INBOX(rank, peer, phase), phase);
+     WHEN(!SKIP_EMPTYING, INBOX(rank, peer, phase) = 0)
   :: else -> EXPECT(STAGING(peer), phase)
   fi
 }
@@ -146,16 +150,28 @@ inline sum_and_relay() {
   WHEN(plan.route == TWO_SHOT, put(1, true))
 }
 
-/* A real call wipes one place in the slot, which may be any. */
-inline wipe() {
-  for (i : 0 .. RANKS * ROWS - 1) { inboxes[INBOX_START(rank, 1) + i] = 0 }
+/* In each turn it sends a row, sums the one before, and takes the result of the one before that. */
+#define IN_TURN(lag, step) \
+  WHEN(turn >= lag && block + (turn - lag) * BLOCKS < plan.rows, \
+       row = block + (turn - lag) * BLOCKS; step; row = 0)
+
+inline stream_rows() {
+  do
+  :: atomic {
+       turn < (plan.rows + BLOCKS - 1 - block) / BLOCKS + 2;
+       IN_TURN(0, put(0, false));
+       WHEN(turn == 1, flush(0));
+       IN_TURN(2, peer = OWNER(row); fetch(1); peer = 0);
+       IN_TURN(1, WHEN(OWNER(row) == rank, sum_and_relay()));
+       turn++
+     }
+  :: else -> break
+  od;
+  turn = 0
 }
 
 /* Other blocks may run between these steps, and wherever one has to wait. */
-inline run_block() {
-  d_step {
-    WHEN(block == 0, EACH_PEER(HEADER(peer, rank) = EPOCH); wipe())
-  };
+inline phase_by_phase() {
   d_step {
     EACH_ROW(WHEN(plan.route != GATHER || OWNER(row) == rank,
                   put(0, (plan.route == TO_ALL || plan.route == GATHER))))
@@ -170,14 +186,25 @@ inline run_block() {
   WHEN(plan.route == TWO_SHOT, flush(1); atomic { EACH_ROW(peer = OWNER(row); fetch(1); peer = 0) })
 }
 
+inline run_block() {
+  d_step {
+    WHEN(block == 0, EACH_PEER(HEADER(peer, rank) = EPOCH))
+  };
+  if
+  :: STREAMS && plan.push && plan.route == TWO_SHOT && plan.rows -> stream_rows()
+  :: true -> phase_by_phase()
+  fi
+}
+
 /* No part of the protocol. Once all have finished a call, what it wrote is as wrong for any reader
- * as 0 is, so erasing it merges states that behave alike. */
+ * as 0 is, so erasing it merges states that behave alike. An inbox is left as it is, unless its rank is
+ * broken and so will use nothing in it. */
 #define ERASE(cells, size, per_epoch) \
   for (i : 0 .. size - 1) { WHEN(cells[i] / per_epoch == EPOCH, cells[i] = 0) }
 
 inline forget_call() {
   plan.route = 0; plan.rows = 0; plan.push = false;
-  ERASE(inboxes, INBOX_CELLS, 2);
+  for (i : 0 .. INBOX_CELLS - 1) { WHEN(broken[i / (INBOX_CELLS / RANKS)], inboxes[i] = 0) };
   ERASE(stagings, STAGING_CELLS, 2);
   ERASE(headers, HEADER_CELLS, 1);
   ERASE(signals, SIGNAL_CELLS, 1)
@@ -185,7 +212,7 @@ inline forget_call() {
 
 active [RANKS * BLOCKS] proctype blocks() {
   byte rank = _pid / BLOCKS, block = _pid % BLOCKS;
-  byte call, row, peer;
+  byte call, row, peer, turn;
   bool failed;
   do
   :: call == CALLS -> break

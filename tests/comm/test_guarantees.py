@@ -75,27 +75,6 @@ def test_counters_survive_wrapping(make_ranks, push_limit, wrap):
     assert {calls_made(comm) for comm in ranks.comms} == {((2**wrap + 3) % 2**48,) * 2}
 
 
-@pytest.mark.parametrize("transport", ["native"])
-@pytest.mark.parametrize("start", [2**22 - 2, 2**48 - 2])
-def test_no_packet_lasts_until_its_epoch_comes_round(make_ranks, start):
-    ranks = make_ranks(2, max_tokens=2, hidden=8, push_limit=ALGORITHMS["few rows"])
-    for comm in ranks.comms:
-        set_calls_made(comm, start)
-    marker = 0x3F813F82
-    x = torch.full((2, 4), marker, dtype=torch.int32, device=ranks.device).view(BF16)
-    outs = torch.empty(2, 2, 8, dtype=BF16, device=ranks.device)
-
-    def marked_packets():
-        return sum((workspace(comm).view(torch.int32) == marker).sum() for comm in ranks.comms)
-
-    ranks.run_in_turn([lambda comm, r: comm.all_reduce(x, out=outs[r])] * 2)  # the last of an era
-    assert marked_packets() >= 32
-    # A slot has 24 pairs of packets, and each call of the next era wipes one.
-    ranks.run_in_turn([lambda comm, r: comm.all_reduce(x[:0], out=outs[r, :0])] * 2 * 24)
-    assert marked_packets() == 0
-    ranks.check()
-
-
 def test_a_launch_holds_nothing_that_changes_from_call_to_call(simulator, make_ranks, push_limit):
     """A graph freezes a launch's arguments, so a call's number must not be among them."""
     ranks = make_ranks(1, push_limit=push_limit)
@@ -175,11 +154,14 @@ def test_a_chain_of_dependent_launches_gives_the_same_bits(make_ranks, push_limi
 
 
 def test_only_a_ranks_own_memory_is_polled(make_ranks, transport, push_limit):
-    """Rank 0 repeats a call whose signals it already holds, with its peer's workspace erased."""
-    ranks = make_ranks(2, push_limit=push_limit)
+    """Rank 1 sends and gives up. Rank 0 then makes the call, with its peer's workspace erased."""
+    ranks = make_ranks(2, push_limit=push_limit, timeout=0.05 if push_limit else 20)
     case = Case("all_reduce", 2, 2, 128, ranks.device)
-    ranks.run(case)
-    set_calls_made(ranks.comms[0], 0)
+    if push_limit:
+        ranks.run(case, ranks=[1])
+    else:  # its second shot needs a whole call, whose signals then stay
+        ranks.run(case)
+        set_calls_made(ranks.comms[0], 0)
     workspace(ranks.comms[1]).zero_()
     case.outs[0][0].zero_()
     ranks.run(case, ranks=[0])

@@ -9,12 +9,12 @@ from collective_cases import Case
 from normfuse.runtime.devices import DTYPE_NAMES
 from normfuse.spec.natives import NATIVE_KERNELS
 from oracle import DTYPES, HALVES
-from ranks import ALGORITHMS
+from ranks import ALGORITHMS, EVEN_SPLIT
 
 pytestmark = pytest.mark.quick
 
 PUSH, PULL = ALGORITHMS["few rows"], ALGORITHMS["many rows"]
-# A one-shot kernel needs an SM for each row, and 8 ranks get 2 each of the simulator's 16.
+# A direct kernel needs an SM for each row, and 8 ranks get 2 each of the simulator's 16.
 ROWS = 2
 # Neither fills its last warp. The first takes block scales.
 ALIGNED, UNALIGNED = 384, 333
@@ -28,37 +28,37 @@ class Calls(NamedTuple):
     dtypes: list[torch.dtype]
     push_limit: int = PUSH
     width: int = ALIGNED
+    max_sms: int = EVEN_SPLIT
 
 
+def sums(name, kind, **settings):
+    """Each at the fewest and the most ranks that it serves."""
+    ranks = {2: [2], 4: [3, 4], 8: [5, 8]}
+    return {f"{name}_{n}": Calls(kind, ranks[n], HALVES, **settings) for n in ranks}
+
+
+# A capped call has one cluster for each SM, so with one it streams its rows.
 CASES = {
-    # FP8 rules out the common kernels, and a ninth rank the one-shot ones.
+    # FP8 rules out the common kernels, and a ninth rank all but the Routers.
     "push": Calls("fp8 norm", [9], DTYPES),
     "pull": Calls("fp8 norm", [3], DTYPES, PULL),
     "push_unaligned": Calls("norm", [3], DTYPES, PUSH, UNALIGNED),
     "pull_unaligned": Calls("norm", [3], DTYPES, PULL, UNALIGNED),
-    "push_fused": Calls("experts", [9], HALVES),
     "pull_fused": Calls("sandwich", [3], HALVES, PULL),
-    "push_common": Calls("scattered norm", [3], HALVES),
+    "push_common": Calls("sharded norm", [3], HALVES),
     "pull_common": Calls("norm", [3], HALVES, PULL),
-    # Each at the fewest and the most ranks that it serves.
-    "one_shot_plain_2": Calls("all_reduce", [2], HALVES),
-    "one_shot_plain_4": Calls("all_reduce", [3, 4], HALVES),
-    "one_shot_plain_8": Calls("all_reduce", [5, 8], HALVES),
-    "one_shot_add_2": Calls("norm", [2], HALVES),
-    "one_shot_add_4": Calls("norm", [3, 4], HALVES),
-    "one_shot_add_8": Calls("norm", [5, 8], HALVES),
-    "one_shot_sandwich_2": Calls("sandwich", [2], HALVES),
-    "one_shot_sandwich_4": Calls("sandwich", [3, 4], HALVES),
-    "one_shot_sandwich_8": Calls("sandwich", [5, 8], HALVES),
-    "one_shot_experts_2": Calls("experts", [2], HALVES),
-    "one_shot_experts_4": Calls("experts", [3, 4], HALVES),
-    "one_shot_experts_8": Calls("experts", [5, 8], HALVES),
-    "one_shot_fused_2": Calls("fp8 sandwich", [2], HALVES),
-    "one_shot_fused_4": Calls("fp8 sandwich", [3, 4], HALVES),
-    "one_shot_fused_8": Calls("fp8 sandwich", [5, 8], HALVES),
-    "one_shot_any_2": Calls("fp8 norm", [2], HALVES),
-    "one_shot_any_4": Calls("fp8 norm", [3, 4], HALVES),
-    "one_shot_any_8": Calls("fp8 norm", [5, 8], HALVES),
+    "gather_common": Calls("all_gather", [2, 8], HALVES),
+    "gather_any": Calls("fp8 dual norm", [3], HALVES, width=512),
+    **sums("direct_plain", "all_reduce"),
+    **sums("direct_add", "norm"),
+    **sums("direct_sandwich", "sandwich"),
+    **sums("direct_experts", "experts"),
+    **sums("direct_any", "fp8 norm"),
+    **sums("direct_fused", "fp8 sandwich"),
+    **sums("streaming_common", "norm", max_sms=1),
+    "streaming_any_2": Calls("fp8 norm", [2], HALVES, max_sms=1),
+    "streaming_any_8": Calls("fp8 norm", [3, 8], HALVES, max_sms=1),
+    "streaming_fused_8": Calls("experts", [2, 8], HALVES, max_sms=1),
 }
 
 
@@ -74,8 +74,8 @@ def symbol(name, dtype):
     ids=str,
 )
 def test_a_kernel_gives_the_right_bits(request, make_ranks, name, n, dtype):
-    kind, _, _, push_limit, width = CASES[name]
-    ranks = make_ranks(n, max_tokens=ROWS, hidden=width, dtype=dtype, push_limit=push_limit)
+    kind, _, _, push_limit, width, max_sms = CASES[name]
+    ranks = make_ranks(n, ROWS, width, dtype=dtype, push_limit=push_limit, max_sms=max_sms)
     case = Case(kind, n, ROWS, width, ranks.device, dtype=dtype)
     launches = [] if ranks.on_gpu else request.getfixturevalue("simulator").launches
     launches.clear()  # the case has run local norms

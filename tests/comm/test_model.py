@@ -43,6 +43,13 @@ def test_a_rank_that_gives_up_at_any_wait_never_makes_another_read_wrong_data(
     expect_no_fault(search(tmp_path, "-O1", RANKS=ranks, BLOCKS=blocks, CALLS=3, FAILURES="true"))
 
 
+@pytest.mark.parametrize("failures", ["false", "true"])
+def test_ranks_may_stream_rows_while_others_do_not(tmp_path, failures):
+    """From three rows on, a streaming block waits before it has sent them all."""
+    settings = {"ROWS": 3, "CALLS": 3, "STREAMS": "true", "FAILURES": failures}
+    expect_no_fault(search(tmp_path, "-O1", **settings))
+
+
 @pytest.mark.parametrize("fault", ["SEND_WHEN_BROKEN", "READ_WHEN_FAILED"])
 def test_a_rank_that_has_given_up_must_neither_send_nor_read(tmp_path, fault):
     report = search(tmp_path, RANKS=2, CALLS=3, FAILURES="true", **{fault: "true"})
@@ -52,21 +59,19 @@ def test_a_rank_that_has_given_up_must_neither_send_nor_read(tmp_path, fault):
 @pytest.mark.parametrize(
     ("setting", "value", "faults"),
     [
-        ("INBOX_TURNS", 1, [DEADLOCK]),  # the next call's packet replaces one not yet read
-        ("INBOX_PAIRS", 1, [DEADLOCK]),  # the wipe takes a packet that another block awaits
+        ("INBOX_SLOTS", 1, [WRONG_DATA, DEADLOCK]),  # the next call's packet takes a live place
+        ("SKIP_EMPTYING", "true", [WRONG_DATA]),
         ("STAGING_SLOTS", 1, [WRONG_DATA]),
         ("HEADER_SLOTS", 1, [DEADLOCK]),
         ("SIGNAL_SLOTS", 1, [DEADLOCK]),
         ("SKIP_HEADERS", "true", [WRONG_DATA, DEADLOCK]),
         ("SKIP_SIGNALS", 0, [WRONG_DATA]),
         ("SKIP_SIGNALS", 1, [WRONG_DATA]),
-        ("SKIP_EPOCHS", "true", [WRONG_DATA]),
+        ("SKIP_POLLS", "true", [WRONG_DATA]),
     ],
     ids=str,
 )
 def test_every_slot_and_every_wait_is_needed(tmp_path, setting, value, faults):
-    report = search(
-        tmp_path, RANKS=2, BLOCKS=2 if setting == "INBOX_PAIRS" else 1, **{setting: value}
-    )
+    report = search(tmp_path, RANKS=2, **{setting: value})
     assert re.search(r"pan:1: (assertion violated|invalid end state)", report)[1] in faults, report
     assert "array index" not in report

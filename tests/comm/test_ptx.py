@@ -13,7 +13,7 @@ import torch
 from normfuse.kernels.iris import layout
 from simulator import build
 
-KINDS = "push|pull|one_shot"
+KINDS = "push|pull|direct|streaming|gather"
 
 
 def native_ptx(folder):
@@ -158,7 +158,7 @@ def test_native_packets_are_whole_and_have_system_scope(native_kernels):
         for access in ("ld", "st"):
             relaxed = [kernel.words[node] for node in kernel.having(access, "global", "relaxed")]
             assert relaxed and all("sys" in words for words in relaxed), kernel.name
-            # Data and its epoch arrive together only if they share a 64-bit element.
+            # A packet is its own signal, so it must be one 64-bit element.
             packets = [words for words in relaxed if words & {"v2", "v4"}]
             assert packets and all(packet & {"u64", "b64"} for packet in packets), kernel.name
 

@@ -11,7 +11,7 @@ call, and under it a line for each set of widths that get the same choices:
 
 Each entry is the last call of a run of row counts that get one choice. `v1` and `v2` are the fewest
 threads that hold the width at one or two vectors each. The marks are P for PDL; f for prefetch; and
-when dependents are released: s at the start, l once loaded, h once shuffled, n once sent. The
+when dependents are released: s at the start, l once loaded, h once shuffled, n once numbered. The
 digest covers the full name, grid and parameter bytes of every call.
 """
 

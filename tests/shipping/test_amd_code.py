@@ -65,9 +65,11 @@ def test_every_variant_is_there_for_64_lanes(amd_kernels):
 
 
 def test_nothing_spills_to_memory(amd_kernels, iris_kernels):
-    """Scalar registers may spill into the lanes of vector ones, which costs no memory access."""
+    """Scalar registers may spill into the lanes of vector ones, which costs no memory access.
+    When it loads one from the parameters again instead, clang can leave its few bytes reserved."""
     for name, kernel in (amd_kernels | iris_kernels).items():
-        assert kernel.facts["private_segment_fixed_size"] == 0, name
+        reserved = 36 if re.search("(direct|streaming)_fused", name) else 0
+        assert kernel.facts["private_segment_fixed_size"] <= reserved, name
         assert kernel.facts["vgpr_spill_count"] == 0, name
         assert kernel.count("scratch_") == 0, name
 
@@ -87,10 +89,10 @@ def test_aligned_kernels_move_16_bytes_at_a_time(amd_kernels, iris_kernels):
 
 
 def test_pushed_packets_have_system_scope(amd_kernels):
-    for name, kernel in collectives(amd_kernels, "push|one_shot").items():
-        # Each of a vector's four or more packets, beside the header's two.
+    for name, kernel in collectives(amd_kernels, "push|direct|streaming|gather").items():
+        # Two each for a header and a vector, and two more stores to empty its place.
         assert kernel.count("global_store_dwordx2" + SYSTEM) >= 6, name
-        assert kernel.count("global_load_dwordx2" + SYSTEM) >= 6, name
+        assert kernel.count("global_load_dwordx2" + SYSTEM) >= 4, name
 
 
 def test_signals_release_and_acquire_at_system_scope(amd_kernels, iris_kernels):

@@ -112,7 +112,9 @@ def test_fp8_is_fnuz_on_gfx942_alone(hip):
         quantize(other)
 
 
-@pytest.mark.parametrize(("push_limit", "kernel"), [(1 << 30, "push|one_shot"), (0, "pull")])
+@pytest.mark.parametrize(
+    ("push_limit", "kernel"), [(1 << 30, "push|direct|streaming|gather"), (0, "pull")]
+)
 @pytest.mark.parametrize("width", [8, 1001, 4096, 16384])
 def test_a_collective_fits_the_gpu_with_no_clusters(hip, push_limit, kernel, width):
     limits = 2, 8, width, tvm_ffi.dtype("bfloat16")

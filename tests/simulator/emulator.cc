@@ -29,6 +29,7 @@ struct Scheduler {
 };
 
 thread_local Scheduler scheduler;
+thread_local std::vector<const void*> fetched;
 
 void fiber_main() {
   scheduler.kernel(scheduler.parameters);
@@ -80,6 +81,14 @@ void yield() {
   if (!_setjmp(scheduler.running->resume)) _longjmp(scheduler.resume, 1);
 }
 
+void note_fetched(const void* line) { fetched.push_back(line); }
+
+// The lines that this thread's last launch fetched for a hint.
+extern "C" size_t fetched_lines(const void* const** lines) {
+  *lines = fetched.data();
+  return fetched.size();
+}
+
 bool meet(Barrier& barrier, int count, bool vote) {
   barrier.votes += vote;
   if (++barrier.arrived == count) {
@@ -95,6 +104,7 @@ bool meet(Barrier& barrier, int count, bool vote) {
 
 extern "C" void emulate(void (*kernel)(const void*), const void* parameters, int x, int y, int z,
                         int threads, int cluster) {
+  fetched.clear();
   scheduler.kernel = kernel;
   scheduler.parameters = parameters;
   const std::unique_ptr<char[]> stacks(new char[kStackBytes * threads * cluster]);

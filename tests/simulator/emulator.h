@@ -40,6 +40,7 @@ struct Thread {
 
 Thread& self();
 void yield();
+void note_fetched(const void* line);
 bool meet(Barrier& barrier, int count, bool vote = false);
 
 }  // namespace emulator
@@ -90,6 +91,14 @@ inline uint32_t shuffle_xor(uint32_t value, int lanes) {
 
 inline uint32_t shuffle(uint32_t value, int lane) {
   return shuffle_xor(value, (thread() % kLanes) ^ lane);
+}
+
+inline uint32_t warp_max(uint32_t v) {
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) {
+    const uint32_t other = shuffle_xor(v, lanes);
+    v = other > v ? other : v;
+  }
+  return v;
 }
 
 inline float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
@@ -145,12 +154,22 @@ T* aligned(const void* at) {
 
 inline Quad load(const void* at) { return *aligned<Quad>(at); }
 inline void prefetch(const void*) {}
-inline void materialize(float&) {}
-inline void materialize(char*&) {}
+inline void prefetch_line(const void* at) { emulator::note_fetched(at); }
+inline void pin(uint32_t bits) {
+  if (bits >> 31) __builtin_trap();
+}
+template <class T>
+void materialize(T&) {}
+template <class T>
+uint32_t materialize_shared(T*&) {
+  return 0;
+}
 
 inline void store_if(bool wanted, void* at, Quad q) {
   if (wanted) *aligned<Quad>(at) = q;
 }
+
+inline void store_and_keep_if(bool wanted, void* at, Quad q) { store_if(wanted, at, q); }
 
 inline Pair load_relaxed_system(const Pair* at) {
   emulator::yield();

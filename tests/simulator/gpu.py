@@ -97,6 +97,12 @@ class SimulatedGpu:
             kernel, parameters = self._emulator[name], ctypes.c_void_p(raw.parameters)
             self._emulator.emulate(kernel, parameters, *raw.grid, raw.threads, raw.cluster)
 
+    def fetched_lines(self):
+        """The addresses that this thread's last native launch prefetched for its hint."""
+        lines = ctypes.POINTER(ctypes.c_uint64)()
+        count = self._emulator.fetched_lines(ctypes.byref(lines))
+        return lines[:count]
+
     def _jit_launch(self, kernel, device, programs, pdl, *arguments):
         shape = (programs, 1, 1), kernel.variant.tile.threads, 1, pdl
         self.launches.append(Launch(kernel.variant.name, *shape, arguments))

@@ -17,10 +17,12 @@ from normfuse import (
 )
 from normfuse.ops.outputs import with_out
 from normfuse.runtime import reference
+from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.request import Request, optional_stages, outputs_of
 from normfuse.spec import flags, rules
 from normfuse.spec.natives import NATIVE_KERNELS
+from normfuse.spec.operands import HAS
 from normfuse.spec.stages import FUSIONS
 from normfuse.spec.variants import VARIANTS
 from oracle import assert_norm, assert_quantized, assert_same_bits, norm, randn
@@ -67,8 +69,10 @@ def test_a_forward_variant_is_chosen_and_right(launched, variant):
     x, x2 = randn(2, ROWS, width, dtype=dtype, device=device)
     weight = randn(width, dtype=torch.float32 if variant.any_weight else dtype, device=device)
     quant = QUANT if "quantize" in variant.stages else None
-    # No native kernel gives rstd, or takes a dual norm that rounds before the weight.
+    # No native kernel takes a dual norm that rounds before the weight.
     rstd = torch.empty(ROWS, device=device)
+    backend = BACKENDS[device]
+    BACKENDS[device] = backend._replace(norm=lambda *a: backend.norm(*a, "kernel", rules.TRITON))
     if variant.kernel == "dual":
         y, y2 = dual_rms_norm(x, weight, x2, weight, quant=quant, round_before_weight=True)
         checked(y, x, None, weight, round_before_weight=True)
@@ -195,7 +199,10 @@ def test_a_native_kernel_is_right_in_every_legal_form(launched, kernel, dtype):
         return tune.example(recipe, 13 if kernel.linear else ROWS, width, random)
 
     def run(width, choice):
-        tune.run(norms := example(width), choice)
+        norms = example(width)
+        if kernel.recipe.maybe & HAS.rstd:
+            norms = [(x, r._replace(rstd=torch.zeros(len(x), device=device))) for x, r in norms]
+        tune.run(norms, choice)
         return norms
 
     for width in (128, 256, 512) if kernel.linear else (128, 512, 3072, 5376, 24576):
@@ -207,9 +214,10 @@ def test_a_native_kernel_is_right_in_every_legal_form(launched, kernel, dtype):
             elif r.values is None:
                 assert_norm(r.out, x, first.residual, r.weight, **options)
             else:
-                y = add_rms_norm(x, first.residual, r.weight)[0]
+                y = torch.empty_like(x)
+                tune.run([(x, Request(first.residual, r.weight, y))], None)
                 assert_norm(y, x, first.residual, r.weight, **options)
-                assert_quantized(Quantized(r.values, r.scales), y, Fp8())
+                assert_quantized(Quantized(r.values, r.scales), y, tune.QUANT[recipe])
         for choice in forms:
             try:
                 found = run(width, choice)

@@ -135,14 +135,16 @@ def _definition(k: NativeKernel) -> str:
     fit = "aligned" if 0 < k.lanes < 32 else k.fit
     recipe = (
         f"Recipe<NORMFUSE_DTYPE, {threads}, {mask(always)}, {mask(maybe)}, {literal(k.loops)}, "
-        f"Fit::{constant(fit)}>"
+        f"Fit::{constant(fit)}, {literal(k.defers_weight)}>"
     )
     overruns = k.lanes or k.entry == "dual"
     grid = "kLinear" if k.linear else "kOverruns" if overruns else "kFlat" if k.flat else "kFits"
     parameters, body = {
-        "norm": ("CompactJob", f"norm_one_row<{recipe}, Grid::{grid}>"),
-        "dual": ("TwoJobs", f"dual_norm<{recipe}, Grid::{grid}, {k.heads}>"),
-        "one_shot": ("OneShotPlan", f"one_shot_all_reduce<{recipe}, {k.senders}>"),
+        "norm": ("Jobs<1>", f"norm<{recipe}, Grid::{grid}, {literal(k.takes_hint)}>"),
+        "dual": ("Jobs<2>", f"dual_norm<{recipe}, Grid::{grid}, {k.heads}>"),
+        "direct_sum": ("SumPlan", f"direct_sum<{recipe}, {k.senders}>"),
+        "streaming_sum": ("SumPlan", f"streaming_sum<{recipe}, {k.senders}>"),
+        "direct_gather": ("GatherPlan", f"direct_gather<{recipe}, {k.senders}>"),
         "push": ("Plan", f"run_collective<{recipe}, PushChannel>"),
         "pull": ("Plan", f"run_collective<{recipe}, PullChannel>"),
     }[k.entry]

@@ -179,7 +179,7 @@ def _native_kernels() -> Lines:
             _dtype_set(k.dtypes),
             *(k.vectors, k.terms, k.lanes, k.threads, k.heads, k.senders),
             *(k.ctas != "many", k.ctas != "one", k.fit != "any", k.fit == "exact", k.flat, k.loops),
-            k.linear,
+            *(k.linear, k.takes_hint),
         )
         for k in NATIVE_KERNELS
     )
@@ -204,7 +204,7 @@ def _targets() -> Lines:
             yield from array(f"static const Rule {path.stem}_{recipe}", map(_rule, ended))
     rows = (
         (
-            *(t.name, t.capability, t.fp8, t.fnuz, t.clusters, t.pdl),
+            *(t.name, t.capability, t.fp8, t.fnuz, t.clusters, t.pdl, t.prefetches),
             [Code(f"{files[t.name].stem}_{recipe}") for recipe in rules.RECIPES],
         )
         for t in TARGETS

@@ -67,6 +67,7 @@ def operands() -> Lines:
     kinds = {str: "const char* {} = nullptr", int: "int {} = 0"}
     choice = [f"  {kinds[kind].format(name)};" for name, kind in CHOICE.items()]
     note = "  // These force a local norm onto one kernel, for tuning."
+    hint = "  const DLTensor* prefetch = nullptr;  // what the next kernel will read; one to a call"
     yield from source(
         ["normfuse/call.h"],
         ["inline namespace host {"],
@@ -74,13 +75,13 @@ def operands() -> Lines:
             "// What to do with each row. A null tensor is left out of the formula, or unwritten.",
             "//   u = multiplier * x + residual",
             "//   out = u * rsqrt(mean(u * u) + eps) * (weight + weight_offset)",
-            *_struct("Norm", FORWARD, "  uint32_t flags = kPdl;", note, *choice),
+            *_struct("Norm", FORWARD, "  uint32_t flags = kPdl;", note, *choice, hint),
         ],
         _struct("Gradients", BACKWARD, "  bool pdl = true;"),
         ["namespace detail {"],
-        [f"constexpr int kMostNames = {max(map(len, TAILS.values())) + 2 * len(CHOICE)};"],
+        [f"constexpr int kMostNames = {max(map(len, TAILS.values())) + 2 * len(CHOICE) + 1};"],
         ["using Call = PackedCall<kMostNames>;"],
-        _tail("Norm", FORWARD, *CHOICE),
+        _tail("Norm", FORWARD, *CHOICE, "prefetch"),
         _tail("Gradients", BACKWARD),
         ["}  // namespace detail", "}  // namespace host"],
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from normfuse.runtime.request import Norm, Request, outputs_of
-from normfuse.spec import flags
+from normfuse.spec import constants, flags
 
 
 class Settings(NamedTuple):
@@ -23,9 +23,18 @@ class Settings(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     timeout: float
-    push_limit: int
+    push_limit: int | None  # None for the transport's default
     max_sms: int  # that grids are sized for
     max_blocks: int  # in any grid, or 0
+
+    def push_limit_on(self, transport: str) -> int:
+        """docs/protocol.md derives the defaults."""
+        if self.push_limit is not None:
+            return self.push_limit
+        if transport != "native":
+            return 1_300_000 * self.ranks // max((self.ranks - 1) ** 2, 1)
+        each = constants.PUSH_BYTES_PER_SM if self.ranks > 2 else constants.PAIR_PUSH_BYTES_PER_SM
+        return self.max_sms * each
 
 
 class Call(NamedTuple):
@@ -94,8 +103,3 @@ class Transport(Protocol):
 
 def balanced_split(rows: int, ranks: int) -> list[int]:
     return [(rows + ranks - 1 - rank) // ranks for rank in range(ranks)]
-
-
-def default_push_limit(ranks: int) -> int:
-    """docs/protocol.md derives this from each algorithm's bytes and trips over NVLink."""
-    return 1_300_000 * ranks // max((ranks - 1) ** 2, 1)

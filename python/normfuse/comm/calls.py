@@ -57,15 +57,14 @@ def _sms(max_sms: int) -> int:
 def plain(
     end: Endpoint, op: int, x: Any, counts: Counts, out: Any, tag: int, prefetch: Tensor | None
 ) -> Tensor:
-    result: Tensor
     if end.serves(x, counts, tag):
         is_resized = out is None and op in (REDUCE_SCATTER, ALL_GATHER)
         shape = _shape(end.settings, op, x, counts) if is_resized else None
         one = spell(x, None, None, None, out, False, None, 1e-6, 1.0, 0.0, _COPIES, None, shape)
         head = op, x, None, None, 0
         if one and end.launch(head + one[0] + _NO_SECOND, one[1], counts, (), tag, prefetch):
-            result = one[2][0]
-            return result
+            written: Tensor = one[2][0]
+            return written
 
     x, request = with_source(x, _COPY) if op in (ALL_REDUCE, REDUCE_SCATTER) else (x, _COPY)
     counts, shape = _split(end.settings, op, x, request, counts)

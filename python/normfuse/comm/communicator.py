@@ -37,7 +37,7 @@ class Communicator:
 
     max_tokens, hidden: the most rows and columns, before a scatter or after a gather.
     device: where the tensors will be; by default the current GPU, or the CPU if there is none.
-    push_limit: the largest all-reduce, in bytes, that takes the algorithm for few rows.
+    push_limit: the most bytes of a call that takes the algorithms for few rows.
     max_sms: the most SMs that a call may occupy, and so the most blocks that it may launch.
     persistent: launch at most one block for each SM, and loop over rows.
     """
@@ -64,7 +64,7 @@ class Communicator:
         self.rank, self.world_size = settings.rank, settings.ranks
         self.max_tokens, self.hidden = settings.max_tokens, settings.hidden
         self.dtype, self.device = settings.dtype, settings.device
-        self.push_limit = settings.push_limit
+        self.push_limit = settings.push_limit_on(connection.name)
         self.transport, self.transport_reason = connection.name, connection.reason
         self.workspace_bytes = 0 if connection.slab is None else connection.slab.local.numel()
         self._endpoint = Endpoint(connection)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from normfuse.comm import iris, native, survey
-from normfuse.comm.call import Settings, default_push_limit
+from normfuse.comm.call import Settings
 from normfuse.comm.connection import Connection, new_order
 from normfuse.comm.distributed import TorchTransport
 from normfuse.comm.errors import CollectiveError
@@ -53,11 +53,10 @@ def check_config(config: Config, timeout: float) -> None:
 def make_settings(
     c: Config, rank: int, ranks: int, device: torch.device, timeout: float, sms: int
 ) -> Settings:
-    push_limit = default_push_limit(ranks) if c.push_limit is None else c.push_limit
     limits = c.max_tokens, c.hidden, c.dtype
     sms = min(c.max_sms or sms, sms)
     max_blocks = sms if c.persistent else c.max_sms or 0
-    return Settings(rank, ranks, *limits, device, timeout, push_limit, sms, max_blocks)
+    return Settings(rank, ranks, *limits, device, timeout, c.push_limit, sms, max_blocks)
 
 
 def problems(transport: str, device: torch.device) -> dict[str, str | None]:

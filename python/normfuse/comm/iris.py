@@ -112,7 +112,7 @@ class IrisTransport:
 
         first_rows = call.first_rows()
         own, whole = first_rows[s.rank : s.rank + 2], [0, call.rows]
-        large = call.rows * pitch * x.element_size() > s.push_limit
+        large = call.rows * pitch * x.element_size() > s.push_limit_on("iris")
         relays = call.op == constants.ALL_REDUCE and (large or call.is_sharded)
         transfer = (
             matrix_view(call.add_in),

@@ -44,7 +44,7 @@ class NativeTransport:
             settings.rank,
             settings.timeout,
             settings.max_blocks,
-            settings.push_limit,
+            settings.push_limit_on("native"),
             status.address,
             *slab.addresses,
             "sms",

@@ -86,10 +86,11 @@ def _key(
         format = scale, quant.power_of_two, quant.row_major, quant.e5m2, quant.keep_unquantized
     if type(width) is not int:
         return None
-    return (
+    key: tuple[Any, ...] = (
         os.environ.get("NORMFUSE_BACKEND"), device, width, dtype, weight_dtype, residual_dtype,
         format, fusion, group_size, type(group_size), rotary_width, type(rotary_width),
     )  # fmt: skip
+    return key
 
 
 def _recall(key: Hashable, device: torch.device, question: tuple[Any, ...]) -> Support:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import UninitializedBuffer, UninitializedParameter
 
 from normfuse._torch import has_own_dispatch
 
@@ -18,6 +18,7 @@ _DTYPES = frozenset({
     torch.float8_e8m0fnu, torch.float4_e2m1fn_x2,
 })  # fmt: skip
 _PLAIN = Tensor, torch.nn.Parameter
+_UNINITIALIZED = UninitializedBuffer, UninitializedParameter
 
 
 def expect_hint(prefetch: object) -> None:
@@ -56,7 +57,7 @@ def for_operator(prefetch: Tensor | None, x: Tensor) -> Tensor | None:
     expect_hint(prefetch)
     # A tracer's stand-ins have a dispatch of their own too, but then so has x.
     is_foreign = type(prefetch) is not type(x) and has_own_dispatch(prefetch)
-    if is_foreign or isinstance(prefetch, UninitializedTensorMixin) or prefetch.is_nested:
+    if is_foreign or isinstance(prefetch, _UNINITIALIZED) or prefetch.is_nested:
         return None
     is_dense = prefetch.layout == torch.strided and prefetch.dtype in _DTYPES
     return prefetch.detach() if is_dense and prefetch.device == x.device else None

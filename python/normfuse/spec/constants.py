@@ -25,6 +25,10 @@ REDUCE_SCATTER = 1
 ALL_GATHER = 2
 ALL_TO_ALL = 3
 
+# The native transport's default push_limit, for each of a rank's SMs. docs/protocol.md has why.
+PUSH_BYTES_PER_SM = 32 << 10
+PAIR_PUSH_BYTES_PER_SM = 128 << 10  # between two ranks
+
 # What a failed collective records about a rank.
 RANK_MISSING = 1
 RANK_DISAGREES = 2

@@ -20,7 +20,7 @@ FP8_E5M2 = 1 << 25
 RELEASE_AT_START = 1 << 26
 RELEASE_ONCE_LOADED = 1 << 27
 RELEASE_ONCE_SHUFFLED = 1 << 28
-RELEASE_ONCE_SENT = 1 << 29  # a collective's, while it still waits for peers
+RELEASE_ONCE_NUMBERED = 1 << 29  # a collective's, before it has sent or waited
 PREFETCH = 1 << 30  # start on the inputs while the kernel before ends
 
 BITS = {name: value for name, value in vars().items() if name.isupper()}

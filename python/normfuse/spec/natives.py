@@ -23,16 +23,30 @@ _SUM = HAS.residual | HAS.residual_out
 _ROUNDING = flags.ROUND_SUM | flags.ROUND_BEFORE_WEIGHT
 _BLOCK_FP8 = HAS.quantized | HAS.scales | flags.SCALE_PER_BLOCK
 
-NORM = NativeRecipe("norm", _NORM)
-ADD = NativeRecipe("add", _NORM | _SUM)
-OPTIONS = NativeRecipe("options", _NORM, _SUM | IS_FP32.weight | _ROUNDING)
+_LIGHT = HAS.weight | HAS.rstd  # a test of either costs nothing, as no row waits for it
+_FP8_OPTIONS = _SUM | _LIGHT | HAS.out | _ROUNDING
+
+NORM = NativeRecipe("norm", HAS.out, _LIGHT)
+ADD = NativeRecipe("add", HAS.out | _SUM, _LIGHT)
+ADD_FP32 = NativeRecipe(
+    "add_fp32", ADD.always | IS_FP32.residual, _LIGHT | IS_FP32.weight | _ROUNDING
+)
+OPTIONS = NativeRecipe("options", HAS.out, _SUM | _LIGHT | IS_FP32.weight | _ROUNDING)
+STATIC_FP8 = NativeRecipe("static_fp8", HAS.quantized, _FP8_OPTIONS | HAS.scales | flags.FP8_E5M2)
+ROW_FP8 = NativeRecipe(
+    "row_fp8", HAS.quantized | HAS.scales | flags.SCALE_PER_ROW, _FP8_OPTIONS | flags.POWER_OF_TWO
+)
 ADD_FP8 = NativeRecipe(
     "add_fp8", HAS.weight | _SUM | _BLOCK_FP8, HAS.out | flags.POWER_OF_TWO | _ROUNDING
+)
+NORM_FP8 = NativeRecipe(
+    "norm_fp8", _BLOCK_FP8, _LIGHT | HAS.out | flags.POWER_OF_TWO | flags.ROUND_BEFORE_WEIGHT
 )
 DUAL = NativeRecipe("dual", _NORM)
 PLAIN = NativeRecipe("plain", flags.PASS_THROUGH | HAS.out, _ROUNDING)
 ROUNDED_ADD = NativeRecipe("rounded_add", _NORM | _SUM, _ROUNDING)
 COMMON = NativeRecipe("common", 0, _NORM | _SUM | _ROUNDING | flags.PASS_THROUGH)
+GATHERED = NativeRecipe("gathered", 0, _NORM | flags.ROUND_BEFORE_WEIGHT | flags.PASS_THROUGH)
 _OTHER_FAMILIES = sum(STAGE_FLAGS[stage] for stage in OPTIONAL if stage not in FAMILIES["residual"])
 GENERAL = NativeRecipe("general", 0, 2**64 - 1 - _OTHER_FAMILIES)
 _FUSED = sum(STAGE_FLAGS[stage] for stage in FUSIONS) & GENERAL.maybe
@@ -51,7 +65,9 @@ SANDWICH_OPTIONS = NativeRecipe(
 )
 POST_NORM = NativeRecipe("post_norm", _POST_SUM, _POST_OPTIONS)
 EXPERTS = NativeRecipe(
-    "experts", ADD.always | HAS.expert_index, _ROUNDING | STAGE_FLAGS["experts"] - HAS.expert_index
+    "experts",
+    _NORM | _SUM | HAS.expert_index,
+    _ROUNDING | STAGE_FLAGS["experts"] - HAS.expert_index,
 )
 GATE = NativeRecipe("gate", _NORM | HAS.gate, HAS.sigmoid)
 GATE_OPTIONS = NativeRecipe(
@@ -79,24 +95,30 @@ RELEASES = {
 _EARLY = "sum", "shuffled", "loaded", "start"
 
 
+Ctas = Literal["one", "many", "either"]
+Entry = Literal["norm", "dual", "push", "pull", "direct_sum", "streaming_sum", "direct_gather"]
+
+
 class NativeKernel(NamedTuple):
     name: str
-    entry: Literal["norm", "dual", "push", "pull", "one_shot"]
+    entry: Entry
     recipe: NativeRecipe
     vectors: int  # that a thread holds
-    ctas: Literal["one", "many", "either"] = "one"  # that share a row
+    ctas: Ctas = "one"  # that share a row
     terms: int = 32  # bounds warps x vectors over those CTAs
     releases: tuple[str, ...] = ("sum",)
     # "aligned": it moves whole vectors. "exact": and no thread lies past the row's end, or past the
     # columns that rotate.
     fit: Literal["any", "aligned", "exact"] = "aligned"
     flat: bool = False  # the rows must be evenly spaced
+    takes_hint: bool = True  # of `prefetch=`; the test for it costs a hot loop about 0.03 us
     loops: bool = False
+    defers_weight: bool = False  # until the rows are in, as a full SM would make them wait for it
     lanes: int = 0  # if a tile of a warp takes a row, its lanes
     threads: int = 0  # and then those of a CTA
     linear: bool = False  # its tiles take the rows in turn, so no count of heads leaves any idle
     heads: int = 1  # of one token, that such a tile takes
-    senders: int = 0  # the most ranks of a one-shot kernel
+    senders: int = 0  # the most ranks of a direct or a streaming kernel
     dtypes: tuple[str, ...] = HALVES
 
     @property
@@ -107,15 +129,26 @@ class NativeKernel(NamedTuple):
         return f"normfuse_{self.name}_{dtype.capitalize()}"
 
 
+def _exact(name: str, recipe: NativeRecipe, ctas: Ctas, *releases: str) -> NativeKernel:
+    """For a hot loop, where each instruction shows."""
+    terms = 16 if ctas == "one" else 32
+    kernel = NativeKernel(f"{recipe.name}_1_{name}", "norm", recipe, 1, ctas, terms, releases)
+    return kernel._replace(fit="exact", flat=True, takes_hint=False)
+
+
+def _wide(recipe: NativeRecipe) -> NativeKernel:
+    return NativeKernel(f"{recipe.name}_wide", "norm", recipe, 2, "many", 256, tuple(RELEASES))
+
+
 def _local(recipe: NativeRecipe) -> tuple[NativeKernel, ...]:
     name, every = recipe.name, tuple(RELEASES)
     return (
         NativeKernel(f"{name}_1", "norm", recipe, 1, terms=16),
-        NativeKernel(f"{name}_1_clustered", "norm", recipe, 1, "many", 32, _EARLY, "exact", True),
+        _exact("clustered", recipe, "many", *_EARLY),
         NativeKernel(f"{name}_2", "norm", recipe, 2),
         NativeKernel(f"{name}_streaming", "norm", recipe, 2, releases=("prefetch",)),
         NativeKernel(f"{name}_2_clustered", "norm", recipe, 2, "many", 32, every),
-        NativeKernel(f"{name}_wide", "norm", recipe, 2, "many", 256, every),
+        _wide(recipe),
     )
 
 
@@ -124,12 +157,18 @@ def _routed(name: str, entry: Literal["push", "pull"], aligned: bool) -> NativeK
     return kernel if aligned else kernel._replace(fit="any")
 
 
-def _one_shot(name: str, recipe: NativeRecipe, *releases: str) -> list[NativeKernel]:
-    kernel = NativeKernel(name, "one_shot", recipe, 1, "either", releases=("sum", *releases))
+def _sums(
+    name: str, recipe: NativeRecipe, *releases: str, entry: Entry = "direct_sum"
+) -> list[NativeKernel]:
+    kernel = NativeKernel(name, entry, recipe, 1, "either", releases=("sum", *releases))
     return [kernel._replace(name=f"{name}_{n}", senders=n) for n in (2, 4, 8)]
 
 
 _NARROW = NativeKernel("", "norm", NORM, 1, releases=tuple(RELEASES))
+_GATHER = NativeKernel(
+    "", "direct_gather", GATHERED, 1, "either", releases=("sum", "start"), senders=8
+)
+_VARIANTS_OF_ADD = ADD_FP32, STATIC_FP8, ROW_FP8
 _SANDWICH_SUM = SANDWICH._replace(name="rounded_sandwich", maybe=flags.ROUND_BEFORE_WEIGHT)
 
 
@@ -153,10 +192,19 @@ def _any_row(recipe: NativeRecipe) -> NativeKernel:
 NATIVE_KERNELS = (
     *_local(NORM),
     *_local(ADD),
+    *(_exact("shuffled", recipe, "one", "shuffled") for recipe in (NORM, ADD)),
+    *(_exact("deferred", r, "many", "start")._replace(defers_weight=True) for r in (NORM, ADD)),
     _NARROW._replace(name="norm_128", lanes=16, threads=256),
-    _NARROW._replace(name="norm_512", lanes=32, threads=128, vectors=2, fit="exact"),
+    _NARROW._replace(
+        name="norm_512", lanes=32, threads=128, vectors=2, fit="exact", takes_hint=False
+    ),
     NativeKernel("norm_options", "norm", OPTIONS, 1, "either", releases=_EARLY),
     NativeKernel("add_fp8", "norm", ADD_FP8, 1, "either", releases=_EARLY),
+    NativeKernel("norm_fp8", "norm", NORM_FP8, 1, "either", releases=_EARLY),
+    *map(_any_row, _VARIANTS_OF_ADD),
+    *(_exact("exact", recipe, "one", *_EARLY) for recipe in _VARIANTS_OF_ADD),
+    *(_exact("clustered", recipe, "many", *_EARLY) for recipe in _VARIANTS_OF_ADD),
+    _wide(OPTIONS),
     NativeKernel("dual", "dual", DUAL, 1, terms=16),
     NativeKernel("dual_128", "dual", DUAL, 1, lanes=16, threads=128),
     *_local(SANDWICH),
@@ -169,15 +217,20 @@ NATIVE_KERNELS = (
     _head(ROPE, 16, heads=2),
     *(_head(ROPE, 8, vectors=2, heads=heads) for heads in (2, 4)),
     *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
-    *_one_shot("one_shot_plain", PLAIN),
-    *_one_shot("one_shot_add", ROUNDED_ADD, "start"),
-    *_one_shot("one_shot_sandwich", _SANDWICH_SUM, "start"),
-    *_one_shot("one_shot_experts", EXPERTS, "start"),
-    *_one_shot("one_shot_any", UNFUSED),
-    *_one_shot("one_shot_fused", GENERAL),
+    *_sums("direct_plain", PLAIN),
+    *_sums("direct_add", ROUNDED_ADD, "start"),
+    *_sums("direct_sandwich", _SANDWICH_SUM, "start"),
+    *_sums("direct_experts", EXPERTS, "start"),
+    *_sums("direct_any", UNFUSED),
+    *_sums("direct_fused", GENERAL),
+    *_sums("streaming_common", COMMON, entry="streaming_sum"),
+    # In two shots few warps sum, so a kernel for more ranks than there are costs little.
+    *_sums("streaming_any", UNFUSED, entry="streaming_sum")[::2],
+    _sums("streaming_fused", GENERAL, entry="streaming_sum")[-1],
+    _GATHER._replace(name="gather_common"),
+    _GATHER._replace(name="gather_any", recipe=UNFUSED),
     NativeKernel("push_common", "push", COMMON, 2, "either"),
     NativeKernel("pull_common", "pull", COMMON, 2, "either"),
-    NativeKernel("push_fused", "push", COMMON_FUSED, 2, "either"),
     NativeKernel("pull_fused", "pull", COMMON_FUSED, 2, "either"),
     _routed("push", "push", aligned=True),
     _routed("pull", "pull", aligned=True),

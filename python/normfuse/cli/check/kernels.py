@@ -15,7 +15,14 @@ from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.request import Request, outputs_of, to_ffi
 from normfuse.spec import rules
 from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
-from normfuse.spec.flags import PASS_THROUGH, ROUND_BEFORE_WEIGHT, ROUND_SUM
+from normfuse.spec.flags import (
+    PASS_THROUGH,
+    ROUND_BEFORE_WEIGHT,
+    ROUND_SUM,
+    SCALE_PER_BLOCK,
+    SCALE_PER_ROW,
+)
+from normfuse.spec.formats import FORMAT_FLAGS
 from normfuse.spec.natives import NATIVE_KERNELS, NativeKernel
 from normfuse.spec.operands import FORWARD, HAS, IS_FP32, STAGE_FLAGS
 from normfuse.spec.stages import FAMILIES, FUSIONS
@@ -24,6 +31,11 @@ from normfuse.spec.variants import VARIANTS, Variant
 CLUSTERS = 1, 2, 4, MAX_CLUSTER
 TRITON = "kernel", rules.TRITON
 FUSION_FLAGS = sum(STAGE_FLAGS[stage] for stage in FUSIONS)
+QUANT = {
+    0: Fp8(0.01, keep_unquantized=True),
+    SCALE_PER_ROW: Fp8("row", keep_unquantized=True),
+    SCALE_PER_BLOCK: Fp8("block", keep_unquantized=True),
+}
 
 
 def _mixes(always: int, maybe: int) -> list[int]:
@@ -121,11 +133,12 @@ def _native_cases(
 ) -> list[Case]:
     (_, always, maybe), shape = kernel.recipe, (ROWS, width)
     needs, count = always | maybe, 2 if kernel.entry == "dual" else 1
-    quant = Fp8(keep_unquantized=True) if needs & HAS.quantized and machine.has_fp8 else None
+    quant = QUANT[always & FORMAT_FLAGS] if needs & HAS.quantized and machine.has_fp8 else None
     if not needs & FUSION_FLAGS:
-        residual = dtype if needs & HAS.residual else None
+        residual = torch.float32 if always & IS_FP32.residual else dtype
         options = {"round_sum": True} if maybe & ROUND_SUM else {}
-        return [draw(machine, shape, dtype, residual, None, quant, **options) for _ in range(count)]
+        added = residual if needs & HAS.residual else None
+        return [draw(machine, shape, dtype, added, None, quant, **options) for _ in range(count)]
     mixes = _mixes(always, maybe)
     flags, whole = mixes[turn % len(mixes)], kernel.fit == "exact" or turn % 2 == 0
     return [draw_fused(machine, shape, dtype, flags, quant, whole) for _ in range(count)]
