@@ -42,7 +42,11 @@ def problems(wheel: Path, archs: list[str], folder: Path) -> Iterator[str]:
     for arch in archs:
         if not manifest.get(arch, {}).get("collectives"):
             yield f"it lacks kernels for {arch}"
-    counts = {arch: row["images"] for arch, row in manifest.items() if arch.startswith("sm_")}
+    counts = {
+        arch: row["images"] - row["borrowed"]
+        for arch, row in manifest.items()
+        if arch.startswith("sm_")
+    }
     yield from cubins.driver_problems((folder / OBJECT).read_bytes(), counts, OLDEST_DRIVER)
     found = subprocess.check_output(["patchelf", "--print-rpath", folder / OBJECT], text=True)
     if found.strip() != SEARCH_PATH:

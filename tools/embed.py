@@ -41,6 +41,8 @@ def name_only_images() -> list[Image | None]:
 def write(folder: Path, images: dict[str, list[Image | None]], version: str) -> None:
     """Leaves images.cc, manifest.json, and each image as images/<architecture>/<name>.bin."""
     embedded, tables = {}, []
+    # An image that two architectures share is embedded once, under the earlier.
+    owners = {id(image): arch for arch in sorted(images, reverse=True) for image in images[arch]}
     for arch, entries in images.items():
         (folder / "images" / arch).mkdir(parents=True, exist_ok=True)
         rows = []
@@ -48,10 +50,11 @@ def write(folder: Path, images: dict[str, list[Image | None]], version: str) -> 
             if image is None:
                 rows.append("{},")
                 continue
-            path, symbol = folder / "images" / arch / f"{image.name}.bin", f"{arch}_{image.name}"
+            owner = owners[id(image)]
+            path, symbol = folder / "images" / arch / f"{image.name}.bin", f"{owner}_{image.name}"
             path.write_bytes(image.binary)
             directive = f'.section .rodata\n.balign 64\n{symbol}: .incbin "{path}"\n.previous'
-            embedded[image.name, arch] = [
+            embedded[image.name, owner] = [
                 f"asm({json.dumps(directive, ensure_ascii=False)});",
                 f'extern "C" [[gnu::visibility("hidden")]] const unsigned char {symbol}[];',
             ]
@@ -80,6 +83,7 @@ def write(folder: Path, images: dict[str, list[Image | None]], version: str) -> 
     manifest = {
         arch: {
             "images": sum(image is not None for image in entries),
+            "borrowed": sum(owners[id(image)] != arch for image in entries if image),
             "bytes": sum(len(image.binary) for image in entries if image),
             "collectives": entries[-1] is not None,
         }

@@ -1,15 +1,18 @@
 """The release's check that a 12.x driver can load every image."""
 
+import json
 import re
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
 import cubins
+import embed
 import pytest
 import toolchains
 
 from normfuse.runtime import objects
+from normfuse.spec.targets import TARGETS, target
 
 
 def release_of(compiler):
@@ -53,3 +56,21 @@ def test_no_image_of_the_object_goes_unread(hopper_library):
     assert not list(cubins.driver_problems(content, {"sm_90": count}, 99))
     (problem,) = cubins.driver_problems(content, {"sm_90": count + 1}, 99)
     assert problem == f"it has {count} cubins for sm_90, but its manifest lists {count + 1}"
+
+
+def test_an_image_that_two_gpus_share_is_embedded_once(tmp_path):
+    shared, *own = (embed.Image(name, name.encode(), 0) for name in ("shared", "own", "own"))
+    embed.write(tmp_path, {"sm_86": [own[0], shared], "sm_80": [own[1], shared]}, "0")
+    source = (tmp_path / "images.cc").read_text()
+    assert source.count(".incbin") == 3 and source.count("{sm_80_shared,") == 2
+    manifest = json.loads((tmp_path / "manifest.json").read_text())
+    assert [manifest[arch]["borrowed"] for arch in ("sm_80", "sm_86")] == [0, 1]
+
+
+def test_a_gpu_borrows_only_cubins_that_it_can_run():
+    borrowers = [gpu for gpu in TARGETS if gpu.runs_natives_of]
+    for gpu in borrowers:
+        owner = target(gpu.runs_natives_of)
+        assert gpu.capability // 10 * 10 <= owner.capability < gpu.capability
+        assert (owner.fp8, owner.clusters, owner.arch_suffix) == (gpu.fp8, gpu.clusters, "")
+    assert borrowers
