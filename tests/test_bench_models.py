@@ -147,7 +147,7 @@ def test_the_sandwich_between_gemms_is_charged_for_each_layer(monkeypatch):
     monkeypatch.setattr(Context, "on_gpu", True)
     context = context_with(Kernels(_fused_sandwich_residual_rmsnorm=counted))
     times = first_times(context, gemms.SUITES["sandwich-gemms"])
-    assert times == {"normfuse": 0, "SGLang": 1, "unfused": 0}
+    assert times == {"normfuse": 0, "SGLang": 1, "unfused": 0, "prefetch": 0}
 
 
 def sglang_collective(form):

@@ -182,8 +182,8 @@ def test_the_peers_collectives_get_their_workspaces_and_are_checked(monkeypatch)
 def test_gemms_gives_each_call_its_own_cost_and_lets_them_take_turns(monkeypatch):
     charges = []
 
-    def charging(microseconds, function, *arguments):
-        charges.append(microseconds)
+    def charging(microseconds, function, *arguments, prefetch=None):
+        charges.append(microseconds if prefetch is None else prefetch.shape[0] / 256)
         function(*arguments)
 
     def capture(step):
@@ -203,11 +203,12 @@ def test_gemms_gives_each_call_its_own_cost_and_lets_them_take_turns(monkeypatch
         quack_add_128=idle,
     )
     context = context_with(peers)
-    assert first_times(context, gemms.gemms) == {"normfuse": 1, "FlashInfer": 3, "SGLang": -2}
+    wanted = {"normfuse": 1, "FlashInfer": 3, "SGLang": -2, "prefetch": 0.5}
+    assert first_times(context, gemms.gemms) == wanted
     assert list(context.problems) == ["Quack"]
-    turns = [tuple(replayed[start : start + 5]) for start in range(0, len(replayed), 5)]
+    turns = [tuple(replayed[start : start + 6]) for start in range(0, len(replayed), 6)]
     assert len(turns) == gemms.TURNS and len(set(turns)) > 1
-    assert all(len(set(turn)) == 5 for turn in turns)
+    assert all(len(set(turn)) == 6 for turn in turns)
 
 
 def test_costs_between_gemms_are_summarised_by_their_means():
@@ -221,3 +222,24 @@ def test_costs_between_gemms_are_summarised_by_their_means():
         "g: 2.000x Quack (mean of 2: 2.00 against 4.00)",
         "g: no ratio to torch (mean of 2: 2.00 against 0.00)",
     ]
+
+
+def test_the_hint_is_set_against_the_best_peer_and_against_no_hint():
+    results = [
+        Result("gemms", "a", "g", {"normfuse": 1.0, "SGLang": 2.0, "prefetch": 0.5}),
+        Result("gemms", "b", "g", {"normfuse": 1.0, "SGLang": 2.0, "prefetch": 1.1}),
+    ]
+    assert report.table(results).splitlines()[3:] == [
+        "g: 2.000x SGLang (mean of 2: 1.00 against 2.00)",
+        "g, with prefetch: 2.500x SGLang (mean of 2: 0.80 against 2.00)",
+        "g, with prefetch: -0.20 over normfuse (mean of 2; most +0.10)",
+    ]
+
+
+@pytest.mark.parametrize(("n", "rows", "shots"), [(2, 256, 2), (8, 4, 1), (8, 512, 1), (3, 16, 0)])
+def test_flashinfer_takes_many_rows_on_its_share_of_the_sms(n, rows, shots):
+    seen = set()
+    peers = Exports(flashinfer_allreduce_on_sms=lambda *arguments: seen.add(arguments[-3:]))
+    for _, connect in peer_ranks.on_shares(peers, CPU, 132, n, rows, 8):
+        connect()(0)
+    assert len(seen) == 2 * shots and {sms for _, _, sms in seen} <= {132 // n}

@@ -119,6 +119,12 @@ def test_bench_suites(on_cpu, capsys, suite):
     assert "2 x 128" in output and "x copy" in output and "did not run" not in output
 
 
+def test_bench_sets_each_variant_beside_the_plain_call(on_cpu, capsys):
+    assert main(["bench", "variants", *SMALL]) == 0
+    output = capsys.readouterr().out
+    assert all(f"x {name} (" in output for name in ("rstd", "fp32 residual", "row FP8"))
+
+
 @pytest.mark.parametrize(
     ("suite", "reason"),
     [("all-reduce", "need a GPU"), ("gemms", "need a GPU"), ("growth", "too large for a CPU")],

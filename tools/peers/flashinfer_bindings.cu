@@ -1,9 +1,21 @@
 // Binds FlashInfer's CUDA kernels (bf16) to TVM-FFI.
+#include <cuda_runtime.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
+// FlashInfer sizes its all-reduce's grid for the whole GPU, which ranks that are streams must
+// share. It asks once and keeps the answer, so this notes where.
+static int* kept_sm_count = nullptr;
+
+static cudaError_t GetAttribute(int* value, cudaDeviceAttr which, int device) {
+  if (which == cudaDevAttrMultiProcessorCount) kept_sm_count = value;
+  return cudaDeviceGetAttribute(value, which, device);
+}
+
+#define cudaDeviceGetAttribute GetAttribute
 #include <flashinfer/comm/trtllm_allreduce_fusion.cuh>
+#undef cudaDeviceGetAttribute
 #include <flashinfer/comm/trtllm_moe_allreduce_fusion.cuh>
 #include <flashinfer/norm.cuh>
 
@@ -78,6 +90,15 @@ static void AllReduce(TensorView table, int64_t rank, TensorView x, TensorView r
   Launch<Pattern::kARResidualRMSNorm>(p, one_shot, pdl);
 }
 
+static void AllReduceOnSms(TensorView table, int64_t rank, TensorView x, TensorView residual,
+                           TensorView weight, TensorView out, TensorView residual_out, double eps,
+                           bool one_shot, bool pdl, int64_t sms) {
+  const int all = fusion::get_sm_count();
+  *kept_sm_count = sms;
+  AllReduce<0>(table, rank, x, residual, weight, out, residual_out, eps, one_shot, pdl);
+  *kept_sm_count = all;
+}
+
 // `scales` is read by the static form and written by the others.
 template <Pattern kPattern>
 static void AllReduceFp8(TensorView table, int64_t rank, TensorView x, TensorView residual,
@@ -110,6 +131,7 @@ static void MoeAllReduce(TensorView table, int64_t rank, TensorView experts, Ten
 #define EXPORT(name, ...) TVM_FFI_DLL_EXPORT_TYPED_FUNC(flashinfer_##name, (__VA_ARGS__));
 EXPORT(add_fp8, AddFp8)
 EXPORT(allreduce, AllReduce<0>)
+EXPORT(allreduce_on_sms, AllReduceOnSms)
 EXPORT(allreduce_gemma, AllReduce<1>)
 EXPORT(allreduce_static_fp8, AllReduceFp8<Pattern::kARResidualRMSNormFP8Quant>)
 EXPORT(allreduce_row_fp8, AllReduceFp8<Pattern::kARResidualRMSNormDynamicFP8Quant>)

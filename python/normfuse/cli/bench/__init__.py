@@ -10,14 +10,23 @@ from pathlib import Path
 import torch
 
 from normfuse.cli import info, torchrun
-from normfuse.cli.bench import collectives, gemms, host, local, model_ranks, models, report
+from normfuse.cli.bench import (
+    collectives,
+    gemms,
+    host,
+    local,
+    model_ranks,
+    models,
+    report,
+    variants,
+)
 from normfuse.cli.bench.peers import Peers
 from normfuse.cli.bench.timing import Case, Context, Result
 from normfuse.runtime import backends, devices
 
 SUITES = {
     name: suite
-    for module in (local, models, host, gemms, collectives, model_ranks)
+    for module in (local, variants, models, host, gemms, collectives, model_ranks)
     for name, suite in module.SUITES.items()
 }
 # What `models` stands for. The gate's backward pass is left out, as it waits for torch.compile.

@@ -28,6 +28,7 @@ from normfuse.testing import local_ranks
 
 ALGORITHMS = {"always push": 1 << 40, "never push": 0}
 Steps = Callable[[Context, Communicator, int, int], tuple[Step, Step]]
+Listed = Callable[..., Iterator[tuple[str, Callable[[], peer_ranks.AllReduce]]]]
 
 
 def _all_reduce(context: Context, comm: Communicator, rows: int, width: int) -> tuple[Step, Step]:
@@ -65,7 +66,7 @@ def _all_gather(context: Context, comm: Communicator, rows: int, width: int) -> 
 
 
 def _calls(rows: int) -> int:
-    return CALLS_PER_GRAPH if rows <= 64 else 10
+    return CALLS_PER_GRAPH if rows <= 8 else 50 if rows <= 64 else 10
 
 
 def time_ranks(comms: Sequence[Communicator], steps: Sequence[Step], rows: int) -> float:
@@ -84,20 +85,18 @@ def _time_peer(
 
     function, ranks = connect(), [buffers() for _ in range(n)]
     steps = [[partial(function, rank, *tensors)] for rank, tensors in enumerate(ranks)]
-    microseconds = time_graphs(steps, CALLS_PER_GRAPH)
+    microseconds = time_graphs(steps, _calls(rows))
     verify.all_reduced(ranks)
     return microseconds
 
 
 def _peers(
-    context: Context, n: int, rows: int, width: int
+    context: Context, n: int, rows: int, width: int, listed: Listed = peer_ranks.all_reduces
 ) -> list[tuple[str, Callable[[], float]]]:
     sms = devices.sm_count(context.device)
     return [
         (name, partial(_time_peer, context, connect, n, rows, width))
-        for name, connect in peer_ranks.all_reduces(
-            context.peers, context.device, sms, n, rows, width
-        )
+        for name, connect in listed(context.peers, context.device, sms, n, rows, width)
     ]
 
 
@@ -106,7 +105,7 @@ def _stream_cases(
     name: str,
     make_steps: Steps,
     usual: dict[int, Sequence[int]],
-    with_peers: bool,
+    peers: Listed | None = None,
 ) -> Iterator[Case]:
     if not context.on_gpu:
         context.problems[name] = "ranks as streams need a GPU"
@@ -125,22 +124,27 @@ def _stream_cases(
                     (OURS, partial(time_ranks, comms, fused, rows)),
                     (UNFUSED, partial(time_ranks, comms, unfused, rows)),
                 ]
-                if with_peers:
-                    contenders += _peers(context, n, rows, width)
+                if peers:
+                    contenders += _peers(context, n, rows, width, peers)
                 yield Case(f"{name}, {n} ranks, {rows} x {width}", name, contenders)
 
 
 def all_reduce(context: Context) -> Iterator[Case]:
     usual: dict[int, Sequence[int]] = dict.fromkeys((4096, 7168), (1, 2, 4, 8))
-    return _stream_cases(context, "all-reduce", _all_reduce, usual, True)
+    return _stream_cases(context, "all-reduce", _all_reduce, usual, peer_ranks.all_reduces)
+
+
+def all_reduce_middle(context: Context) -> Iterator[Case]:
+    usual: dict[int, Sequence[int]] = dict.fromkeys((4096, 7168), (16, 32, 64, 128, 256, 512))
+    return _stream_cases(context, "all-reduce", _all_reduce, usual, peer_ranks.on_shares)
 
 
 def fusion(context: Context) -> Iterator[Case]:
     rows = 8, 64, 512, 4096
-    yield from _stream_cases(context, "all-reduce", _all_reduce, {7168: rows}, False)
-    yield from _stream_cases(context, "reduce-scatter", _reduce_scatter, {7168: rows}, False)
+    yield from _stream_cases(context, "all-reduce", _all_reduce, {7168: rows})
+    yield from _stream_cases(context, "reduce-scatter", _reduce_scatter, {7168: rows})
     if min(context.widths or [2048]) >= 2048:
-        yield from _stream_cases(context, "all-gather", _all_gather, {2112: rows}, False)
+        yield from _stream_cases(context, "all-gather", _all_gather, {2112: rows})
 
 
 def _library_all_reduce(x: Tensor, residual: Tensor, weight: Tensor) -> None:
@@ -192,4 +196,9 @@ def link(context: Context) -> Iterator[Case]:
     dist.destroy_process_group()
 
 
-SUITES = {"all-reduce": all_reduce, "fusion": fusion, "link": link}
+SUITES = {
+    "all-reduce": all_reduce,
+    "all-reduce-middle": all_reduce_middle,
+    "fusion": fusion,
+    "link": link,
+}

@@ -110,7 +110,7 @@ def _allocating(context: Context) -> Steps:
 @contextmanager
 def _one_rank(context: Context) -> Iterator[iris.IrisAllReduceResidualRMSNorm]:
     """With no peer to wait for, the GPU keeps up, and the host does all that it does with peers."""
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     try:
         world: Any = dist.group.WORLD
         comm_ops.process_group_manager.register_process_group("gloo", (0,), world)

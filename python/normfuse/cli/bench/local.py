@@ -106,8 +106,8 @@ def _torch_norm(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     return functional.rms_norm(x, weight.shape, weight, EPS)
 
 
-def _our_add(x: Tensor, residual: Tensor, weight: Tensor) -> None:
-    normfuse.add_rms_norm(x, residual, weight, EPS, out=x, residual_out=residual)
+def _our_add(x: Tensor, residual: Tensor, weight: Tensor, prefetch: Tensor | None = None) -> None:
+    normfuse.add_rms_norm(x, residual, weight, EPS, out=x, residual_out=residual, prefetch=prefetch)
 
 
 def add_contenders(context: Context, width: int) -> list[tuple[str, Callable[..., Any]]]:

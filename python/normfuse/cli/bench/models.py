@@ -31,8 +31,12 @@ def _case(context: Context, *arguments: Any) -> Case:
     return case._replace(contenders=case.contenders * turns)
 
 
-def _our_sandwich(x: Tensor, residual: Tensor, post_weight: Tensor, weight: Tensor) -> None:
-    normfuse.sandwich_rms_norm(x, residual, post_weight, weight, EPS, out=x, residual_out=residual)
+def _our_sandwich(
+    x: Tensor, residual: Tensor, post_weight: Tensor, weight: Tensor, prefetch: Tensor | None = None
+) -> None:
+    normfuse.sandwich_rms_norm(
+        x, residual, post_weight, weight, EPS, out=x, residual_out=residual, prefetch=prefetch
+    )
 
 
 def _two_norms(x: Tensor, residual: Tensor, post_weight: Tensor, weight: Tensor) -> None:

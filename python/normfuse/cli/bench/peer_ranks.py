@@ -18,10 +18,13 @@ AllReduce = Callable[..., Any]  # (rank, x, residual, weight, out, residual_out)
 class _FlashInfer:
     """Its table has each rank's two-shot buffer, then flags, then one-shot slots, then counters."""
 
-    def __init__(self, function: Any, device: torch.device, n: int, size: int, pdl: bool) -> None:
+    def __init__(
+        self, function: Any, device: torch.device, n: int, size: int, *settings: int
+    ) -> None:
+        """`settings` are the function's last arguments, from `one_shot` on."""
         slot = n * size
         words_and_fills = (slot // 2, 0), (n * 256, 0), (3 * slot // 4, -(2**31))  # -0 is "empty"
-        self._function, self._pdl = function, pdl
+        self._function, self._settings = function, settings
         # Kept here, since the tables hold only their addresses.
         self._memory = [
             torch.full((words,), fill, dtype=torch.int32, device=device)
@@ -36,7 +39,7 @@ class _FlashInfer:
         ]
 
     def __call__(self, rank: int, *tensors: Tensor) -> None:
-        self._function(self._tables[rank], rank, *tensors, EPS, True, self._pdl)
+        self._function(self._tables[rank], rank, *tensors, EPS, *self._settings)
 
 
 def _sglang(
@@ -59,12 +62,24 @@ def all_reduces(
         return
     size, switch = rows * width * 2, (False, True)
     for function, pdl in product(peers.exported("flashinfer_allreduce"), switch):
-        yield FLASHINFER, partial(_FlashInfer, function, device, n, size, pdl)
+        yield FLASHINFER, partial(_FlashInfer, function, device, n, size, True, pdl)
     if width in SGLANG_WIDTHS:
         # A split row is a block for each 1024 columns, and an SM's registers hold four of those.
         splits = switch if n * rows * (width // 1024) <= 4 * sms // 2 else (False,)
         for function, split, pdl in product(peers.exported("sglang_allreduce"), splits, switch):
             yield SGLANG, partial(_sglang, function, device, n, size, split, pdl)
+
+
+def on_shares(
+    peers: Peers, device: torch.device, sms: int, n: int, rows: int, width: int
+) -> Iterator[tuple[str, Callable[[], AllReduce]]]:
+    """The same for any count of rows: FlashInfer's one shot and two, each rank on its own SMs."""
+    functions = peers.exported("flashinfer_allreduce_on_sms") if n in (2, 4, 8) else []
+    # Its two-shot kernel needs a row for each rank, and past 512 in all its one-shot is far behind.
+    shots = [one for one in (True, False) if (n * rows <= 512 if one else rows >= n)]
+    for function, one_shot, pdl in product(functions, shots, (False, True)):
+        size, settings = rows * width * 2, (one_shot, pdl, sms // n)
+        yield FLASHINFER, partial(_FlashInfer, function, device, n, size, *settings)
 
 
 def sglang_fusions(

@@ -6,19 +6,21 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from normfuse.cli.bench.peers import PEERS
-from normfuse.cli.bench.timing import COPY, GEMMS, OURS, PLAIN, Result
+from normfuse.cli.bench.timing import COPY, GEMMS, HINTED, OURS, PLAIN, Result
 
 
 def _contenders(results: Sequence[Result]) -> list[str]:
     return list(dict.fromkeys(name for result in results for name in result.times))
 
 
-def _pairs(results: Sequence[Result], rivals: Sequence[str]) -> list[tuple[float, float]]:
+def _pairs(
+    results: Sequence[Result], rivals: Sequence[str], ours: str = OURS
+) -> list[tuple[float, float]]:
     """(ours, the fastest rival's), in each case that any of them ran."""
     return [
-        (result.times[OURS], min(theirs))
+        (result.times[ours], min(theirs))
         for result in results
-        if OURS in result.times
+        if ours in result.times
         and (theirs := [result.times[name] for name in rivals if name in result.times])
     ]
 
@@ -47,13 +49,16 @@ def _summary(results: Sequence[Result]) -> list[str]:
     lines = []
     for group in dict.fromkeys(result.group for result in results):
         cases = [result for result in results if result.group == group]
-        names = [name for name in _contenders(cases) if name != OURS]
+        names = [name for name in _contenders(cases) if name not in (OURS, HINTED)]
         peers = [name for name in PEERS if name in names]
         compare = _ratio_of_means if cases[0].suite.endswith(GEMMS) else _mean_of_ratios
         for rivals in ([peers] if len(peers) > 1 else []) + [[name] for name in names]:
             if pairs := _pairs(cases, rivals):
                 describe = _excess if rivals == [PLAIN] else compare
                 lines.append(f"{group}: {describe(pairs, ' or '.join(rivals))}")
+        for rivals, describe in (peers, compare), ([OURS], _excess):
+            if pairs := _pairs(cases, rivals, HINTED):
+                lines.append(f"{group}, with {HINTED}: {describe(pairs, ' or '.join(rivals))}")
     return lines
 
 
@@ -89,6 +94,7 @@ def plot(results: Sequence[Result], device: str, path: Path) -> None:
     axes = figure.subplots()
     styles = {
         OURS: {"color": "crimson", "linewidth": 2.5},
+        HINTED: {"color": "darkred", "linewidth": 2.5},
         COPY: {"color": "gray", "linestyle": ":"},
     }
     for name, marker in zip(_contenders(cases), "os^vDP.X*", strict=False):
@@ -100,7 +106,7 @@ def plot(results: Sequence[Result], device: str, path: Path) -> None:
         title=f"{cases[0].suite}, {cases[0].group}: {device}",
         ylabel="microseconds (lower is better)",
     )
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(bottom=min(0, *(time for case in cases for time in case.times.values())))
     axes.tick_params(axis="x", labelrotation=60)
     axes.grid(axis="y", alpha=0.3)
     axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)

@@ -14,6 +14,7 @@ from torch import Tensor
 from normfuse.cli.bench.peers import Peers
 
 OURS, COPY, UNFUSED = "normfuse", "copy", "unfused"
+HINTED = "prefetch"  # our call, told the next GEMM's weight
 PLAIN = "plain"  # our call without the fusion that a suite is about
 GEMMS = "gemms"  # ends the name of a suite whose figures are differences, which can be 0 or less
 FEW_ROWS = 170

@@ -31,10 +31,12 @@ def _normed(x: Tensor, weight: Tensor) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS) * weight.float()
 
 
-def _expect(found: Sequence[Tensor], wanted: Sequence[Tensor]) -> None:
+def _expect(
+    found: Sequence[Tensor], wanted: Sequence[Tensor], tolerance: float = TOLERANCE
+) -> None:
     for got, want in zip(found, wanted, strict=True):
         error = ((_last(got) - want).norm(dim=-1) / want.norm(dim=-1)).max().item()
-        if not error <= TOLERANCE:
+        if not error <= tolerance:
             raise RuntimeError(f"its output is wrong, by {error:.2f} of a row's length")
 
 
@@ -112,6 +114,14 @@ def add_fp8(function: Function, *tensors: Tensor) -> None:
     wanted = _normed(_last(x) + _last(residual), weight)
     function(*tensors)
     _expect((y,), (wanted,))
+
+
+def add_static_fp8(function: Function, *tensors: Tensor) -> None:
+    """With a scale of 1. Rounding to e4m3 alone costs about 3%."""
+    x, residual, weight, values = tensors
+    wanted = _normed(_last(x) + _last(residual), weight)
+    function(x, residual, weight)
+    _expect((values,), (wanted,), 0.05)
 
 
 def backward(function: Function, *tensors: Tensor) -> None:
