@@ -125,7 +125,7 @@ def unpack(parameters, block):
 
 
 def run(kernel, programs, arguments):
-    constant = dataclasses.replace(setup(kernel.variant, TARGET), pdl=False)
+    constant = dataclasses.replace(setup(kernel.variant, TARGET), pdl=False, prefetches=False)
     with _TURN, np.errstate(all="ignore"):
         _prepare()
         converted = _argument(kernel.parameters, arguments)
