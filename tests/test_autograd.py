@@ -9,8 +9,10 @@ from torch.utils.checkpoint import checkpoint
 
 from gradients import assert_gradient, assert_gradients, exact_gradients, gradients_of
 from normfuse import add_rms_norm, dual_rms_norm, rms_norm
-from normfuse.runtime import devices
+from normfuse.kernels.compiler import specialize
+from normfuse.runtime import devices, jit
 from normfuse.spec import kernels, variants
+from normfuse.spec.jobs import WeightGradientJob
 from oracle import DTYPES, HALVES, assert_norm, assert_same_bits, randn
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -83,11 +85,14 @@ def width_of(tile):
     """A width that takes this tile, and leaves its last columns empty."""
     width = 2 * tile.columns + 40 if tile.loops else tile.columns - 8
     width -= not tile.aligned
-    assert variants.choose("backward", "bf16", "bf16", width, tile.aligned).tile == tile
+    if tile.rereads:  # and whole chunks
+        width = tile.columns // tile.chunks * (tile.chunks // 2 + 1) + 8
+    saved = "fp32" if tile.loops else "bf16"  # 16-bit rows loop only when they are far wider
+    assert variants.choose("backward", "bf16", saved, width, tile.aligned).tile == tile
     return width
 
 
-@pytest.mark.parametrize("tile", kernels.BACKWARD_TILES, ids=str)
+@pytest.mark.parametrize("tile", kernels.BACKWARD_TILES + kernels.HALF_BACKWARD_TILES, ids=str)
 @pytest.mark.parametrize("memory_efficient", [False, True])
 def test_every_tile_with_programs_that_take_several_turns(
     kernel_device, monkeypatch, tile, memory_efficient
@@ -97,16 +102,23 @@ def test_every_tile_with_programs_that_take_several_turns(
     if not on_gpu:  # the scratch space caps the grid, and the simulator is slow
         monkeypatch.setattr("normfuse.runtime.eager.MAX_PARTIAL_ELEMENTS", 2 * width_of(tile))
     rows = (4 if on_gpu else 1) * programs * tile.rows + 1
-    for dtype, residual in DTYPE_PAIRS if on_gpu else DTYPE_PAIRS[:1]:
+    for dtype, residual in DTYPE_PAIRS if on_gpu else [(BF16, FP32 if tile.loops else BF16)]:
         tensors = leaves(kernel_device, rows, width_of(tile), dtype=dtype, residual=residual)
         check(*tensors, 0.5, memory_efficient=memory_efficient, multiplier=0.5, weight_offset=1.0)
 
 
-def test_more_shares_of_the_weight_gradient_than_one_tile_sums(use_backend, monkeypatch):
-    device = use_backend("jit")
-    monkeypatch.setattr(devices, "sm_count", lambda device: 20)
-    x, _, weight = leaves(device, kernels.WEIGHT_GRADIENT_TILE.rows + 3, 257)
-    check(x, None, weight)
+def test_more_shares_of_the_weight_gradient_than_one_tile_sums(use_backend):
+    """A pass with that many programs is slow to simulate, so this gives the sum its shares."""
+    device, tile = use_backend("jit"), kernels.WEIGHT_GRADIENT_TILE
+    count, width = 2 * tile.rows + 3, tile.columns + 1
+    shares, total = (
+        randn(count, width, dtype=FP32, device=device),
+        torch.empty(width, device=device),
+    )
+    kernel = specialize(variants.choose("weight_gradient", "fp32", None, width, False))
+    job = WeightGradientJob(shares.data_ptr(), total.data_ptr(), 1, count, width)
+    jit.start(kernel, total.device, 2, False, job)
+    assert_gradient(total, (shares.double().sum(0), shares.double().abs().sum(0)), total)
 
 
 @pytest.mark.parametrize("shape", [(128,), (3, 1), (2, 7), (2, 3, 64), (2, 1, 2, 3, 40)], ids=str)

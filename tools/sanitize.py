@@ -22,6 +22,7 @@ from normfuse.comm.communicator import TransportName
 # Between them these take each of the CUDA kernels, and resident, looping and unaligned tiles.
 SHAPES = [(3, 128), (3, 512), (2, 2048), (2, 4096), (2, 7168), (34, 5376), (140, 1024)]
 SHAPES += [(200, 1024), (4300, 64), (2, 20480), (3, 769)]
+SHAPES += [(3, 256), (2, 2880), (2, 5120), (2, 9216), (2, 32776)]  # for the backward pass's tiles
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:

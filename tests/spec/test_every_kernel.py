@@ -20,6 +20,7 @@ from normfuse.runtime import reference
 from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.request import Request, optional_stages, outputs_of
 from normfuse.spec import flags, rules
+from normfuse.spec.kernels import HALF_BACKWARD_TILES
 from normfuse.spec.natives import NATIVE_KERNELS
 from normfuse.spec.stages import FUSIONS
 from normfuse.spec.variants import VARIANTS
@@ -88,6 +89,8 @@ def test_a_forward_variant_is_chosen_and_right(launched, variant):
 def test_a_backward_variant_is_chosen_and_right(launched, variant):
     device, expect = launched
     width, dtype = width_for(variant.tile), DTYPES[variant.dtype]
+    if variant.tile.loops and variant.tile.aligned and variant.residual != "fp32":
+        width = HALF_BACKWARD_TILES[-1].columns + 8
     saved = randn(ROWS, width, dtype=DTYPES[variant.residual or variant.dtype], device=device)
     d_out, weight = (
         randn(ROWS, width, dtype=dtype, device=device),

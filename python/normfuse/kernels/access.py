@@ -4,10 +4,19 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from normfuse.spec import operands
+from normfuse.spec import constants, operands
 
 # The cache policy for rows. On an H100 it gives 1.3% more bandwidth than the default, even on 4 GB.
 STREAMED = tl.constexpr("evict_last")
+
+# One thread asks for them all.
+_PREFETCH = tl.constexpr("""{
+    .reg .pred asks; .reg .u32 thread;
+    mov.u32 thread, %tid.x;
+    setp.eq.u32 asks, thread, 0;
+    setp.gt.and.s32 asks, $2, 0, asks;
+    @asks cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
 
 # An entry point takes its variant's name, which is then what a profiler shows.
 entry_point = triton.jit(repr=lambda specialization: specialization.constants["S"].name)
@@ -24,10 +33,12 @@ def has(job: tl.tuple, flag: tl.constexpr) -> tl.tensor:
 @triton.jit
 def locate(job: tl.tuple, rows: tl.tensor) -> tl.tuple:
     """Split row numbers into the 64-bit (outer, inner) indices that address every operand."""
+    # Unsigned, each product with a stride takes half the instructions.
+    rows, heads = rows.to(tl.uint32), job.heads.to(tl.uint32)
     outer = rows * 0
     if job.heads < job.rows:
-        outer = rows // job.heads
-    return outer.to(tl.int64), (rows - outer * job.heads).to(tl.int64)
+        outer = rows // heads
+    return outer.to(tl.int64), (rows - outer * heads).to(tl.int64)
 
 
 @triton.jit
@@ -46,6 +57,17 @@ def column_offset(view: tl.tuple, columns: tl.tensor, S: tl.constexpr) -> tl.ten
 @triton.jit
 def address(view: tl.tuple, place: tl.tuple, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return row_start(view, place) + column_offset(view, columns, S)
+
+
+@triton.jit
+def prefetch(
+    view: tl.tuple, place: tl.tuple, start: tl.tensor, end: tl.tensor, S: tl.constexpr
+) -> None:
+    """Have the L2 fetch these elements, counted from one aligned row's start. Nothing waits."""
+    if S.prefetches:
+        size = (end - start) * (view.data.dtype.element_ty.primitive_bitwidth // 8)
+        arguments = [address(view, place, start, S), size]
+        tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", arguments, tl.int32, False, 1)
 
 
 @triton.jit
@@ -79,8 +101,10 @@ def fetch_columns(
     columns: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """Start a weight's loads. It takes the whole tile's shape, so as to take its layout too."""
-    columns = tl.broadcast_to(columns, (S.rows, columns.shape[1]))
+    """Start a weight's loads. Where threads lie across rows, it takes the whole tile's shape, so as
+    to take its layout too."""
+    if columns.shape[1] < S.threads * constants.VECTOR:
+        columns = tl.broadcast_to(columns, (S.rows, columns.shape[1]))
     mask = (columns < job.width) & has(job, GIVEN)
     offsets = first + column_offset(view, columns, S)
     if S.any_weight:

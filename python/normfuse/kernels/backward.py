@@ -22,12 +22,16 @@ from normfuse.kernels.access import (
     has,
     load_weight,
     locate,
+    prefetch,
     release_dependents,
     row_start,
     wait_for_producers,
 )
+from normfuse.kernels.arithmetic import tree_sum
 from normfuse.kernels.gate import activation_and_slope
 from normfuse.spec import constants, operands
+
+LAST_USE = tl.constexpr("evict_first")  # leaves the caches to what will be read again
 
 
 @triton.jit
@@ -105,8 +109,8 @@ def store_gradients(
     S: tl.constexpr,
 ) -> None:
     """`y` is the norm's result, before any gate."""
-    if wants(job, constants.WANT_X):
-        tl.store(address(job.d_x, place, columns, S), du * factors[0] * job.multiplier, mask)
+    wanted = mask & wants(job, constants.WANT_X)  # with no branch, chunks share a row's address
+    tl.store(address(job.d_x, place, columns, S), du * factors[0] * job.multiplier, wanted)
     if S.stages.gate:
         if wants(job, constants.WANT_GATE):
             other = tl.where(has(job, operands.BACKWARD_HAS.gate_first), du, y)
@@ -116,32 +120,168 @@ def store_gradients(
 
 
 @triton.jit
+def chunk_columns(chunk: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    COLUMNS: tl.constexpr = S.columns // S.chunks
+    return chunk * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def no_shares(S: tl.constexpr) -> tl.tuple:
+    """d_weight in registers, one tensor for each chunk."""
+    shares = ()
+    for _ in tl.static_range(tl.constexpr(S.chunks)):
+        shares += (tl.full((S.rows, S.columns // S.chunks), 0, tl.float32),)
+    return shares
+
+
+@triton.jit
+def store_shares(job: tl.tuple, partial: tl.tensor, shares: tl.tuple, S: tl.constexpr) -> None:
+    release_dependents(S)
+    for chunk in tl.static_range(len(shares)):
+        columns = tl.trans(chunk_columns(chunk, S))
+        mask = (columns < job.width) & wants(job, constants.WANT_WEIGHT)
+        # tl.sum over rows that lie in different warps would add 5 us.
+        tl.store(partial + columns, tree_sum(tl.trans(shares[chunk]), 0), mask)
+
+
+@triton.jit
 def backward_resident(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> None:
+    """Rows that fit the tile: read once, and held in registers."""
+    CHUNKS: tl.constexpr = S.chunks
     program, programs, left, weight_left = share_of_work(job, S)
-    columns = tl.arange(0, S.columns)[None, :]
-    weight = load_weight(job, weight_left, columns, S)
-    d_weight = tl.full((S.rows, S.columns), 0, tl.float32)
+    weights, shares = (), no_shares(S)
+    for chunk in tl.static_range(CHUNKS):
+        weights += (load_weight(job, weight_left, chunk_columns(chunk, S), S),)
     step = programs * S.rows
     for first in tl.range(program * S.rows, job.rows, step, num_stages=S.pipeline_depth):
         rows = first + tl.arange(0, S.rows)[:, None]
         place = locate(job, rows)
         live = rows < job.rows
-        mask = live & (columns < job.width)
-        u, dy, factors = load_tile(job, place, left + columns, mask, S)
-        incoming = load_incoming(job, place, columns, mask, S)
+        tiles = ()
+        for chunk in tl.static_range(CHUNKS):
+            columns = chunk_columns(chunk, S)
+            mask = live & (columns < job.width)
+            u, dy, factors = load_tile(job, place, left + columns, mask, S)
+            tiles += ((u, dy, factors, load_incoming(job, place, columns, mask, S)),)
         rstd = tl.load(row_start(job.rstd, place), live & has(job, operands.BACKWARD_HAS.rstd), 0.0)
         if not has(job, operands.BACKWARD_HAS.rstd):
-            squares = tl.sum(u * u, 1, keep_dims=True)
+            squares = tiles[0][0] * tiles[0][0]
+            for chunk in tl.static_range(1, CHUNKS):
+                squares += tiles[chunk][0] * tiles[chunk][0]
+            squares = tl.sum(squares, 1, keep_dims=True)
             rstd = tl.where(live, tl.rsqrt(squares * job.inverse_width + job.eps), 0.0)
-        z = u * rstd
-        g = dy * weight
-        d_weight += dy * z
-        mean = tl.sum(g * z, 1, keep_dims=True) * job.inverse_width
-        du = rstd * (g - z * mean) + incoming
-        store_gradients(job, du, z * weight, factors, place, left + columns, mask, S)
-    release_dependents(S)
-    share = tl.sum(d_weight, 0, keep_dims=True)
-    tl.store(partial + columns, share, (columns < job.width) & wants(job, constants.WANT_WEIGHT))
+
+        summed = ()
+        for chunk in tl.static_range(CHUNKS):
+            z, dy = tiles[chunk][0] * rstd, tiles[chunk][1]
+            summed += (shares[chunk] + dy * z,)
+            if chunk == 0:
+                products = dy * weights[chunk] * z
+            else:
+                products += dy * weights[chunk] * z
+        shares = summed
+        mean = tl.sum(products, 1, keep_dims=True) * job.inverse_width
+
+        for chunk in tl.static_range(CHUNKS):
+            u, dy, factors, incoming = tiles[chunk]
+            columns, weight, z = chunk_columns(chunk, S), weights[chunk], u * rstd
+            mask = live & (columns < job.width)
+            du = rstd * (dy * weight - z * mean) + incoming
+            store_gradients(job, du, z * weight, factors, place, left + columns, mask, S)
+    store_shares(job, partial, shares, S)
+
+
+@triton.jit
+def branch_to_weight(job: tl.tuple, columns: tl.tensor) -> tl.tensor:
+    """load_weight in fewer registers: only one dtype's load is under way."""
+    mask = (columns < job.width) & has(job, operands.BACKWARD_HAS.weight)
+    if has(job, operands.IS_FP32.weight):
+        weight = tl.load(job.weight.data.to(tl.pointer_type(tl.float32)) + columns, mask, 0.0)
+    else:
+        weight = tl.load(job.weight.data + columns, mask, 0.0).to(tl.float32)
+    return weight + job.weight_offset
+
+
+@triton.jit
+def sum_row(job: tl.tuple, place: tl.tuple, STEP: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """The terms of sum(u * u) and sum(g * u), with each vector's added up to save registers."""
+    VECTORS: tl.constexpr = (1, STEP // constants.VECTOR, constants.VECTOR)
+    squares = tl.full((1, STEP // constants.VECTOR), 0, tl.float32)
+    products = tl.full((1, STEP // constants.VECTOR), 0, tl.float32)
+    for start in range(0, job.width, STEP):
+        columns = start + tl.arange(0, STEP)[None, :]
+        saved = tl.load(address(job.saved, place, columns, S), columns < job.width, 0.0)
+        dy = tl.load(address(job.d_out, place, columns, S), columns < job.width, 0.0)
+        weight = branch_to_weight(job, columns)
+        u = saved.to(tl.float32) * job.saved_scale
+        squares += tl.sum(tl.reshape(u * u, VECTORS), 2)
+        products += tl.sum(tl.reshape(dy.to(tl.float32) * weight * u, VECTORS), 2)
+    return squares, products
+
+
+@triton.jit
+def reread(job: tl.tuple, place: tl.tuple, chunk: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    columns = chunk_columns(chunk, S)
+    mask, given = columns < job.width, has(job, operands.BACKWARD_HAS.d_residual_out)
+    incoming = address(job.d_residual_out, place, columns, S)
+    return (
+        tl.load(address(job.saved, place, columns, S), mask, 0.0, eviction_policy=LAST_USE),
+        tl.load(address(job.d_out, place, columns, S), mask, 0.0, eviction_policy=LAST_USE),
+        tl.load(incoming, mask & given, 0.0, eviction_policy=LAST_USE),
+    )
+
+
+@triton.jit
+def backward_rereading(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> None:
+    """Rows so wide that d_weight takes half the registers. Each is read again, from the caches.
+
+    Prefetches keep the memory busy. They reach only one step into the next row, since two whole
+    rows for each program would not fit the L2.
+    """
+    CHUNKS: tl.constexpr = S.chunks
+    COLUMNS: tl.constexpr = S.columns // S.chunks
+    STEP: tl.constexpr = 2 * COLUMNS
+    shares, programs = no_shares(S), tl.num_programs(0)
+    given = has(job, operands.BACKWARD_HAS.d_residual_out)
+    incoming_end = tl.where(given, tl.minimum(2 * STEP, job.width), 0)
+    for row in range(tl.program_id(0), job.rows, programs):
+        place = locate(job, row + tl.full((), 0, tl.int32))
+        prefetch(job.saved, place, STEP, job.width, S)
+        prefetch(job.d_out, place, STEP, job.width, S)
+        rstd = tl.load(row_start(job.rstd, place), has(job, operands.BACKWARD_HAS.rstd), 0.0)
+        squares, products = sum_row(job, place, STEP, S)
+
+        prefetch(job.d_residual_out, place, 0, incoming_end, S)
+        following = locate(job, programs + row)
+        end = tl.where(programs + row < job.rows, tl.minimum(STEP, job.width), 0)
+        prefetch(job.saved, following, 0, end, S)
+        prefetch(job.d_out, following, 0, end, S)
+        ahead = reread(job, place, 0, S)
+        if not has(job, operands.BACKWARD_HAS.rstd):
+            rstd = tl.rsqrt(tl.sum(squares) * job.inverse_width + job.eps)
+        mean = tl.sum(products) * job.inverse_width * rstd
+
+        d_x, d_residual = row_start(job.d_x, place), row_start(job.d_residual, place)
+        summed = ()
+        for chunk in tl.static_range(CHUNKS):
+            saved, d_out, incoming = ahead
+            if chunk + 1 < CHUNKS:  # no compiler moves a load above the stores below
+                ahead = reread(job, place, chunk + 1, S)
+            share = shares[chunk]
+            if chunk * COLUMNS < job.width:
+                columns = chunk_columns(chunk, S)
+                weight = branch_to_weight(job, columns)
+                z, dy = saved.to(tl.float32) * (job.saved_scale * rstd), d_out.to(tl.float32)
+                share += dy * z
+                du = rstd * (dy * weight - z * mean) + incoming.to(tl.float32)
+                mask = columns < job.width
+                wanted = mask & wants(job, constants.WANT_X)
+                tl.store(d_x + columns, du * job.multiplier, wanted, eviction_policy=LAST_USE)
+                if wants(job, constants.WANT_RESIDUAL):
+                    tl.store(d_residual + columns, du, mask, eviction_policy=LAST_USE)
+            summed += (share,)
+        shares = summed
+    store_shares(job, partial, shares, S)
 
 
 @triton.jit
@@ -183,6 +323,8 @@ def backward(job: tl.tuple, S: tl.constexpr) -> None:
     wait_for_producers(S)
     if S.loops:
         backward_looping(job, partial, S)
+    elif S.rereads:
+        backward_rereading(job, partial, S)
     else:
         backward_resident(job, partial, S)
 

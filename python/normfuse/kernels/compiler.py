@@ -108,11 +108,13 @@ class Specialization:
             if leaf.multiple > 1
         }
         constexprs = {names[-1]: setup(self.variant, target)}
+        tile = self.variant.tile
         options = {
-            "num_warps": self.variant.tile.threads // target.lanes,
+            "num_warps": tile.threads // target.lanes,
             # The epilogue must not fuse at the compiler's whim, or tiles would differ in bits.
             "enable_fp_fusion": self.variant.kernel == "backward",
             **({"launch_pdl": True} if pdl and target.pdl else {}),
+            **({"maxnreg": tile.registers} if tile.registers and not target.amd else {}),
         }
         backend, arch = ("hip", target.name) if target.amd else ("cuda", target.capability)
         source = ASTSource(self.function, signature, constexprs, promises)

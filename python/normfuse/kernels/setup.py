@@ -20,7 +20,10 @@ class Setup:
     name: str
     rows: int
     columns: int
+    chunks: int
+    threads: int
     loops: bool
+    rereads: bool
     aligned: bool
     stages: Any  # for each optional stage, whether the kernel has it
     any_weight: bool
@@ -28,6 +31,8 @@ class Setup:
     warp_columns: int
     pipeline_depth: int
     pdl: bool
+    prefetches: bool
+    looks_ahead: bool  # a forward program prefetches a later one's rows
     amd: bool
     fuses_pairs: bool  # ptxas fuses a packed multiply and add, even when told to fuse nothing
     casts_fp8_twice: bool  # Triton's cast truncates to fp16 first
@@ -48,7 +53,7 @@ def _constants_digest() -> str:
 def _pipeline_depth(variant: Variant, target: Target) -> int:
     """Row tiles that a backward program keeps in flight, in the 99 KB that every NVIDIA GPU has."""
     tile = variant.tile
-    if variant.kernel != "backward" or target.amd or tile.loops or not tile.aligned:
+    if variant.kernel != "backward" or target.amd or tile.loops or tile.rereads or not tile.aligned:
         return 1
     element = (DTYPE[variant.dtype].bits + 2 * DTYPE[variant.residual or variant.dtype].bits) // 8
     scratch = 0 if variant.residual in HALVES else 32 << 10
@@ -57,11 +62,15 @@ def _pipeline_depth(variant: Variant, target: Target) -> int:
 
 def setup(variant: Variant, target: Target) -> Setup:
     tile = variant.tile
+    is_plain = variant.kernel == "forward" and not variant.stages
     return Setup(
         name=variant.name,
         rows=tile.rows,
         columns=tile.columns,
+        chunks=tile.chunks,
+        threads=tile.threads,
         loops=tile.loops,
+        rereads=tile.rereads,
         aligned=tile.aligned,
         stages=Stages(*(stage in variant.stages_on(target) for stage in OPTIONAL)),
         any_weight=variant.any_weight and variant.dtype != "fp32",
@@ -69,6 +78,8 @@ def setup(variant: Variant, target: Target) -> Setup:
         warp_columns=target.lanes * (constants.VECTOR if tile.aligned else 1),
         pipeline_depth=_pipeline_depth(variant, target),
         pdl=target.pdl,
+        prefetches=target.capability >= 90,
+        looks_ahead=is_plain and tile.aligned and not tile.loops,
         amd=target.amd,
         fuses_pairs=target.capability >= 100,
         casts_fp8_twice=target.name == "sm_89",

@@ -84,7 +84,7 @@ def _cases_for(machine: Machine, variant: Variant, turn: int) -> list[Case]:
     tile = variant.tile
     width = tile.columns - (not tile.aligned)
     if tile.loops:
-        resident = (v.tile for v in VARIANTS if not v.tile.loops)
+        resident = (v.tile for v in VARIANTS if not v.tile.loops and v.kernel != "backward")
         width = max(t.columns for t in resident if t.aligned) + (VECTOR if tile.aligned else 1)
     if set(variant.stages) & set(FUSIONS):
         return _fused_cases(machine, variant, width, turn)
