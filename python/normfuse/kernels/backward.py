@@ -128,7 +128,7 @@ def chunk_columns(chunk: tl.constexpr, S: tl.constexpr) -> tl.tensor:
 @triton.jit
 def no_shares(S: tl.constexpr) -> tl.tuple:
     """d_weight in registers, one tensor for each chunk."""
-    shares = ()
+    shares: tl.tuple = ()
     for _ in tl.static_range(tl.constexpr(S.chunks)):
         shares += (tl.full((S.rows, S.columns // S.chunks), 0, tl.float32),)
     return shares
@@ -149,7 +149,8 @@ def backward_resident(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> Non
     """Rows that fit the tile: read once, and held in registers."""
     CHUNKS: tl.constexpr = S.chunks
     program, programs, left, weight_left = share_of_work(job, S)
-    weights, shares = (), no_shares(S)
+    shares = no_shares(S)
+    weights: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
         weights += (load_weight(job, weight_left, chunk_columns(chunk, S), S),)
     step = programs * S.rows
@@ -157,7 +158,7 @@ def backward_resident(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> Non
         rows = first + tl.arange(0, S.rows)[:, None]
         place = locate(job, rows)
         live = rows < job.rows
-        tiles = ()
+        tiles: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             columns = chunk_columns(chunk, S)
             mask = live & (columns < job.width)
@@ -171,7 +172,7 @@ def backward_resident(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> Non
             squares = tl.sum(squares, 1, keep_dims=True)
             rstd = tl.where(live, tl.rsqrt(squares * job.inverse_width + job.eps), 0.0)
 
-        summed = ()
+        summed: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             z, dy = tiles[chunk][0] * rstd, tiles[chunk][1]
             summed += (shares[chunk] + dy * z,)
@@ -262,7 +263,7 @@ def backward_rereading(job: tl.tuple, partial: tl.tensor, S: tl.constexpr) -> No
         mean = tl.sum(products) * job.inverse_width * rstd
 
         d_x, d_residual = row_start(job.d_x, place), row_start(job.d_residual, place)
-        summed = ()
+        summed: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             saved, d_out, incoming = ahead
             if chunk + 1 < CHUNKS:  # no compiler moves a load above the stores below
