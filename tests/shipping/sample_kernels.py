@@ -15,7 +15,7 @@ from normfuse.spec import targets, variants
 # Between them: every dtype, one row and many to a tile, loops, unaligned rows, and each stage
 # that has arithmetic of its own.
 TRITON = (
-    "forward_fp16_none_8x128",
+    "forward_fp16_none_16x128",
     "forward_fp16_fp16_1x2048",
     "forward_bf16_bf16_1x4096_fp8",
     "forward_fp32_none_4x256_unaligned_anyweight",
