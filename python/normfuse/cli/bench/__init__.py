@@ -19,6 +19,7 @@ from normfuse.cli.bench import (
     models,
     report,
     variants,
+    widths,
 )
 from normfuse.cli.bench.peers import Peers
 from normfuse.cli.bench.timing import Case, Context, Result
@@ -26,7 +27,7 @@ from normfuse.runtime import backends, devices
 
 SUITES = {
     name: suite
-    for module in (local, variants, models, host, gemms, collectives, model_ranks)
+    for module in (local, variants, widths, models, host, gemms, collectives, model_ranks)
     for name, suite in module.SUITES.items()
 }
 # What `models` stands for. The gate's backward pass is left out, as it waits for torch.compile.

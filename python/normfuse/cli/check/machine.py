@@ -18,7 +18,21 @@ class NotApplicable(Exception):
 class Sizes(NamedTuple):
     dtypes: Sequence[torch.dtype] = FLOATS
     # Each tile of the backward pass, the usual hidden sizes, and rows that loop or are unaligned.
-    widths: Sequence[int] = 128, 512, 1024, 2048, 4096, 7168, 20480, 111, 2305
+    widths: Sequence[int] = (
+        128,
+        256,
+        512,
+        1024,
+        2048,
+        3072,
+        4096,
+        6144,
+        7168,
+        9216,
+        20480,
+        111,
+        2305,
+    )
     # Between them, every band of the rules that choose a kernel.
     rows_per_sm: Sequence[float] = 1 / 8, 1 / 4, 1 / 2, 1, 3 / 2, 4, 16, 33
     distinct_rows: int = 61
