@@ -37,6 +37,10 @@ def local_norms() -> None:
         if rows > 3:
             continue
         normfuse.add_rms_norm(x, residual, weight, round_sum=True)
+        normfuse.add_rms_norm(x, residual, weight, prefetch=random(64, width))
+        normfuse.add_rms_norm(x, residual.float(), None)
+        for scale in 0.1, "row":
+            normfuse.rms_norm_fp8(x, weight, quant=Fp8(scale))
         normfuse.dual_rms_norm(x, weight, residual[:1], weight)
         normfuse.dual_rms_norm_fp8(x, weight, residual, None, quant=Fp8("row"))
         normfuse.add_rms_norm_fp8(x, residual, weight, quant=Fp8(0.1 if width % 128 else "block"))
@@ -101,6 +105,7 @@ def calls(comm: Communicator, width: int) -> list[Callable[[], object]]:
         partial(comm.all_reduce, x, out=y),
         partial(comm.all_to_all, x, out=y),
         partial(fused, out=y),
+        partial(fused, out=y, prefetch=x, max_sms=1),
         partial(fused, out=y, post_weight=weight),
         partial(
             comm.all_reduce_rms_norm, experts(n, width), None, weight, out=y, residual_out=total
@@ -116,7 +121,7 @@ def calls(comm: Communicator, width: int) -> list[Callable[[], object]]:
 
 def collectives(n: int, transport: TransportName) -> None:
     streams = [torch.cuda.Stream() for _ in range(n)]
-    for push_limit in (1 << 30, 0):
+    for push_limit in (1 << 30, n * 8192, 0):  # from 4 ranks on, the second takes two shots
         comms = normfuse.testing.local_ranks(
             n,
             max_tokens=n,

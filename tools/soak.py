@@ -67,7 +67,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     add("--transport", choices=["auto", "native", "iris"], default="auto", help="of the calls")
     add("--widths", type=int, nargs="+", help="4 or more")
     add("--max-rows", type=int, help="of one call in ten; the rest have up to 8")
-    add("--push-limit", type=int, help="low, so that both algorithms run often")
+    add("--push-limit", type=int, help="low, so that every algorithm runs often")
     add("--programs", type=int, help="how many random sequences of calls")
     add("--program-length", type=int, help="calls in a graph")
     add("--timeout", type=float, default=10.0, help="of a wait, in seconds")

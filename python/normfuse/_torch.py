@@ -105,6 +105,11 @@ def has_tangent(tensors: list[Tensor]) -> bool:
     )
 
 
+def scaled_mm(a: Tensor, b: Tensor, scale: Tensor, out: Tensor) -> None:
+    """An FP8 GEMM, for one benchmark alone. Its public form cannot write to `out`."""
+    torch._scaled_mm(a, b, scale, scale, out_dtype=out.dtype, out=out)
+
+
 def symmetric_memory() -> SimpleNamespace:
     """Without these, a communicator goes on to the public torch.distributed, and gives this error
     as its reason."""

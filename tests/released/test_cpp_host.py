@@ -28,12 +28,18 @@ def run(*command, **options):
     return result.stdout
 
 
+def in_any_order(steps):
+    """The order of a launch's tensors is that of its kernel's parameters."""
+    return [[sorted(event.split()) for event in step.split(" | ")] for step in steps]
+
+
 def assert_takes_the_released_steps(host):
     # Which kernel runs is the launch log's concern, and an error's wording may improve.
     steps = re.sub(r"normfuse_\w+ |(?<=Error): [^|\n]*", "", run(host, env={})).splitlines()
     released = (HERE / "host/steps.txt").read_text().splitlines()
     names = {step.split(" | ")[0] for step in released}
-    assert [step for step in steps if step.split(" | ")[0] in names] == released
+    taken = [step for step in steps if step.split(" | ")[0] in names]
+    assert in_any_order(taken) == in_any_order(released)
 
 
 def test_a_host_built_on_the_released_headers_runs(hopper_library, tool, tmp_path):

@@ -42,7 +42,7 @@ def test_rows_past_2_to_the_32_elements_are_reached(launches_of, use_backend, si
 
 @pytest.mark.parametrize("backend", ["aot", "jit"])
 def test_long_batches_are_split_into_launches_that_cover_them(launches_of, backend):
-    x = torch.empty(2 * constants.MAX_LAUNCH_ROWS + 5, 8, dtype=BF16)
+    x = torch.empty(2 * constants.MAX_LAUNCH_ROWS + 5, 4)  # fp32, so that Triton takes them all
     jobs = [
         launch.arguments[0] for launch in launches_of(lambda: normfuse.rms_norm(x, out=x), backend)
     ]

@@ -103,7 +103,7 @@ def steps(mock_host):
     ("step", "launches"),
     [
         ("add", ["x residual weight out residual_out"]),
-        ("fp8", ["x weight rstd values scales"]),
+        ("fp8", ["x weight values scales rstd"]),
         ("dual", ["x weight out x2 weight2 out2"]),
         (
             "backward",
@@ -113,14 +113,14 @@ def steps(mock_host):
         ("reduce_scatter", ["x weight half add_in"]),
         ("all_gather", ["x five"]),
         ("all_to_all", ["x out"]),
-        ("gather_dual", ["own weight out gathered weight2 out2"]),
-        ("tagged", ["x residual weight out residual_out"]),
+        ("gather_dual", ["gathered own weight out weight2 out2"]),
+        ("tagged", ["x residual weight out residual_out ahead"]),
         ("healthy", []),
     ],
 )
 def test_each_call_launches_its_tensors_on_the_hosts_stream(steps, step, launches):
     tensors = [event.partition(" on 77: ")[2] for event in steps[step]]
-    assert [names.replace("w0 w1", "").strip() for names in tensors] == launches
+    assert [" ".join(names.replace("w0 w1", "").split()) for names in tensors] == launches
     assert all(
         ("w0 w1" in names) == bool(re.match("all|reduce|gather|tag", step)) for names in tensors
     )
@@ -133,6 +133,8 @@ def test_each_call_launches_its_tensors_on_the_hosts_stream(steps, step, launche
         ("gate", "x gate weight out"),
         ("gate_backward", "x gate weight d_out d_x d_gate"),
         ("rope", "q k q_weight k_weight cos_sin positions axes"),
+        ("hinted", "x residual weight out residual_out next"),
+        ("hinted rope", "q k q_weight k_weight cos_sin positions axes next"),
         ("experts", "rows index gates shared residual weight out residual_out"),
     ],
 )

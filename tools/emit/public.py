@@ -67,7 +67,7 @@ def operands() -> Lines:
     kinds = {str: "const char* {} = nullptr", int: "int {} = 0"}
     choice = [f"  {kinds[kind].format(name)};" for name, kind in CHOICE.items()]
     note = "  // These force a local norm onto one kernel, for tuning."
-    hint = "  const DLTensor* prefetch = nullptr;  // what the next kernel will read; one to a call"
+    hint = "  const DLTensor* prefetch = nullptr;  // a hint of what the next kernel will read"
     yield from source(
         ["normfuse/call.h"],
         ["inline namespace host {"],
@@ -81,7 +81,7 @@ def operands() -> Lines:
         ["namespace detail {"],
         [f"constexpr int kMostNames = {max(map(len, TAILS.values())) + 2 * len(CHOICE) + 1};"],
         ["using Call = PackedCall<kMostNames>;"],
-        _tail("Norm", FORWARD, *CHOICE, "prefetch"),
+        _tail("Norm", FORWARD, *CHOICE),
         _tail("Gradients", BACKWARD),
         ["}  // namespace detail", "}  // namespace host"],
     )

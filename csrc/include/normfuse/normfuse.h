@@ -43,6 +43,11 @@ inline Call& add_norm(Call& call, const Norm& n) {
   return call.add(n.eps, n.multiplier, n.weight_offset, n.scale, int64_t{n.flags});
 }
 
+// A call has one hint, so the first norm's wins.
+inline void add_hint(Call& call, const DLTensor* first, const DLTensor* second = nullptr) {
+  if (first || second) call.add_named("prefetch", "", first ? first : second);
+}
+
 inline Call& add_limits(Call& call, const Limits& limits) {
   return call.add(limits.ranks, limits.max_tokens, limits.hidden, limits.dtype);
 }
@@ -71,6 +76,7 @@ inline void norm(void* stream, const DLTensor& x, const Norm& what) {
   const detail::OnStream scope(x.device, stream);
   detail::Call call;
   detail::add_named(detail::add_norm(call.add(&x), what), what);
+  detail::add_hint(call, what.prefetch);
   call.to(normfuse_norm);
 }
 
@@ -83,6 +89,7 @@ inline void dual_norm(void* stream, const DLTensor& x1, const Norm& first, const
   detail::add_norm(call.add(&x2), second);
   detail::add_named(call, first, "1");
   detail::add_named(call, second, "2");
+  detail::add_hint(call, first.prefetch, second.prefetch);
   call.to(normfuse_dual_norm);
 }
 
@@ -187,6 +194,7 @@ class [[gnu::abi_tag("fields4")]] Communicator {
     if (options.tag) call.add_named("tag", "", options.tag);
     detail::add_named(call, first, "1");
     detail::add_named(call, second, "2");
+    detail::add_hint(call, first.prefetch, second.prefetch);
     call.to(function_);
   }
 

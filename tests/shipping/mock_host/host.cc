@@ -99,6 +99,11 @@ void fusions(const DLTensor& x, const normfuse::Norm& plain, const normfuse::Nor
   k.out = make("k", {4, 2, 128});
   step("rope", [&] { dual_norm(kStream, *q.out, q, *k.out, k); });
 
+  Norm hinted = add;
+  q.prefetch = k.prefetch = hinted.prefetch = make("next", {64, 256}, kBytes);
+  step("hinted", [&] { norm(kStream, x, hinted); });
+  step("hinted rope", [&] { dual_norm(kStream, *q.out, q, *k.out, k); });
+
   experts.expert_index = make("index", {4, 2}, kInt32);
   experts.expert_gates = make("gates", {4, 2}, kFloat32);
   experts.expert_shared = make("shared", {4, 256});
@@ -191,7 +196,9 @@ int main() {
   step("tagged", [&] {
     CollectiveOptions options;
     options.tag = 7;
-    other.all_reduce(kStream, x, add, options);
+    Norm hinted = add;
+    hinted.prefetch = make("ahead", {64, 256});
+    other.all_reduce(kStream, x, hinted, options);
   });
   other.abort();
   step("aborted", [&] { other.check(); });

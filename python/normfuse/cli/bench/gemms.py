@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 import normfuse
+from normfuse._torch import scaled_mm
 from normfuse.cli.bench import local, models, verify
 from normfuse.cli.bench.peers import EPS, FLASHINFER, PEERS, SGLANG
 from normfuse.cli.bench.timing import GEMMS, HINTED, OURS, Case, Context, Step
@@ -71,7 +72,7 @@ def costs(context: Context, contenders: models.Contenders, layers: Layers) -> li
         if values is None:
             torch.mm(rows, weight.t(), out=out)
         else:
-            torch._scaled_mm(rows, weight.t(), one, one, out_dtype=out.dtype, out=out)
+            scaled_mm(rows, weight.t(), one, out)
 
     def step(name: str, call: verify.Function) -> None:
         total = residual

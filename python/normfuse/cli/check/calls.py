@@ -144,6 +144,9 @@ class Call(NamedTuple):
         source: Any = x if self._form == self.kind else self._experts(pool)
         out, last, post_weight = outs[0], outs[-1], self._post_weight(pool)
         into: dict[str, Any] = {"weight": weight, "out": out, "residual_out": last}
+        # One fused call in four has so few SMs that it streams its rows, and one has a hint.
+        style = self.starts[0] // 8 % 4
+        into |= {"max_sms": 2} if style == 0 else {"prefetch": pool} if style == 1 else {}
         fused = partial(comm.all_reduce_rms_norm, source, **into)
         scattered = partial(comm.reduce_scatter_rms_norm, source, own_residual, **into)
         w1, w2 = self._dual_weights(weight)

@@ -25,7 +25,7 @@ ROUND_SECONDS = 0.25  # a round that takes less is doubled
 class Plan(NamedTuple):
     widths: Sequence[int] = 111, 128, 1024, 4096, 7168
     max_rows: int = 64  # of one call in ten; the rest have up to 8
-    push_limit: int = 32768  # low, so that both algorithms run often
+    push_limit: int = 65536  # low, so that one shot, two shots and pulls all run often
     programs: int = 8
     program_length: int = 128
     seed: int = 0
