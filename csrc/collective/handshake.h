@@ -118,7 +118,7 @@ class Handshake {
       const bool is_ready =
           poll() & (heard.first == wanted.first) & (heard.second == wanted.second);
       if (!gpu::warp_any(!is_ready | failed)) return;
-      if (eager && --eager) continue;
+      if (eager && --eager && !gpu::warp_any(failed)) continue;
       hear_from(lanes_peer(), heard, timer);
       if (!gpu::warp_any(failed) && missing()) keep_waiting(timer, missing());
       if ((failed = gpu::warp_any(failed))) return;

@@ -156,7 +156,7 @@ def test_a_chain_of_dependent_launches_gives_the_same_bits(make_ranks, push_limi
 def test_only_a_ranks_own_memory_is_polled(make_ranks, transport, push_limit):
     """Rank 1 sends and gives up. Rank 0 then makes the call, with its peer's workspace erased."""
     ranks = make_ranks(2, push_limit=push_limit, timeout=0.05 if push_limit else 20)
-    case = Case("all_reduce", 2, 2, 128, ranks.device)
+    case = Case("all_reduce", 2, 1, 128, ranks.device)
     if push_limit:
         ranks.run(case, ranks=[1])
     else:  # its second shot needs a whole call, whose signals then stay
