@@ -29,7 +29,7 @@ TRITON = (
 )
 NATIVE = {
     ("few_rows", "bf16"): "norm_128|add_1|add_2_clustered|add_fp8|dual|gate_128|rope_128|experts",
-    ("collectives", "fp16"): "one_shot_any_2|pull",
+    ("collectives", "fp16"): "direct_fused_2|streaming_any_2|gather_any|pull",
 }
 
 
@@ -51,6 +51,7 @@ def native_images(target, generated):
     generate.generate(generated)
     for (module, dtype), names in NATIVE.items():
         listed = generated / "spec" / f"{module}.h"
+        assert all(f"NORMFUSE_KERNEL({name}," in listed.read_text() for name in names.split("|"))
         listed.write_text(re.sub(rf"NORMFUSE_KERNEL\((?!({names}),).*", "", listed.read_text()))
         if image := native.image(module, dtype, target, generated):
             yield image.binary

@@ -26,6 +26,7 @@ READ_SINGLE_NUMBERS = {v.name for v in variants.VARIANTS if STAGES & set(v.stage
 }
 
 # In a process of its own, since this one's Triton may be the interpreter.
+PUSHING = "push|direct|streaming|gather"
 COMPILE_IRIS = """
 import sys
 from normfuse.spec import targets
@@ -51,7 +52,7 @@ def iris_kernels(amd_arch, amd_kernels, read_amd, tmp_path_factory):
     return read_amd(path.read_bytes() for path in folder.iterdir())
 
 
-def collectives(kernels, pattern="push|one_shot|pull"):
+def collectives(kernels, pattern=f"{PUSHING}|pull"):
     found = {name: k for name, k in kernels.items() if re.match(f"normfuse_({pattern})", name)}
     assert found
     return found
@@ -89,7 +90,7 @@ def test_aligned_kernels_move_16_bytes_at_a_time(amd_kernels, iris_kernels):
 
 
 def test_pushed_packets_have_system_scope(amd_kernels):
-    for name, kernel in collectives(amd_kernels, "push|direct|streaming|gather").items():
+    for name, kernel in collectives(amd_kernels, PUSHING).items():
         # Two each for a header and a vector, and two more stores to empty its place.
         assert kernel.count("global_store_dwordx2" + SYSTEM) >= 6, name
         assert kernel.count("global_load_dwordx2" + SYSTEM) >= 4, name
