@@ -63,8 +63,8 @@ NORMFUSE_DEVICE void direct_gather(const GatherPlan& plan) {
         headers,
         [&] {
           if (receives) message = channel.load(awaited);
-          return channel.arrived(message);
         },
+        [&] { return channel.arrived(message); },
         [&] { return channel.arrived(message) ? 0 : 1u << owner; });
     if (receives && channel.has_escape(message)) {
       data = channel.await(owner, place, message);

@@ -66,7 +66,8 @@ NORMFUSE_DEVICE void direct_sum(const SumPlan& plan) {
 
     Terms<T, kRanks> terms(role.sums ? group.rank : -1, own);
     handshake.poll_as_warp(
-        headers, [&] { return terms.poll(senders, places); }, [&] { return terms.missing(); });
+        headers, [&] { terms.poll(senders, places); }, [&] { return terms.arrived(); },
+        [&] { return terms.missing(); });
     sum[0] = terms.sum();
     if (kRanks > 2 && relayed_to && !handshake.failed)
       for_ranks<kRanks>(relayed_to,

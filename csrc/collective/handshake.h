@@ -104,24 +104,28 @@ class Handshake {
     failed = gpu::sync_block_any(failed);
   }
 
-  // The same for one warp, while poll() loads its data and says if all is there. missing() gives
-  // the ranks whose data is not. At first it polls both at once, which saves a trip to memory.
-  // Later it waits for the headers alone, which spares the memory, and blames the right ranks.
-  template <class Poll, class Missing>
-  NORMFUSE_DEVICE void poll_as_warp(const Headers& headers, Poll poll, Missing missing) {
+  // The same for one warp, while poll() loads its data. arrived() says if all is there, and
+  // missing() gives the ranks whose data is not. At first it polls both at once, which saves a trip
+  // to memory. Later it waits for the headers alone, which spares the memory, and blames the right
+  // ranks.
+  template <class Poll, class Arrived, class Missing>
+  NORMFUSE_DEVICE void poll_as_warp(const Headers& headers, Poll poll, Arrived arrived,
+                                    Missing missing) {
     constexpr int kEagerPolls = 64;
     const Pair wanted = own_header();
     Pair heard = wanted;
     SpinTimer timer;
     for (int eager = kEagerPolls;;) {
       if (headers.hears) heard = gpu::load_relaxed_system(headers.incoming);
+      poll();
+      // With no branch here, ptxas may test each load before it starts the next, a trip for each.
+      if ((failed = gpu::warp_any(failed))) return;
       const bool is_ready =
-          poll() & (heard.first == wanted.first) & (heard.second == wanted.second);
-      if (!gpu::warp_any(!is_ready | failed)) return;
-      if (eager && --eager && !gpu::warp_any(failed)) continue;
+          arrived() & (heard.first == wanted.first) & (heard.second == wanted.second);
+      if (!gpu::warp_any(!is_ready)) return;
+      if (eager && --eager) continue;
       hear_from(lanes_peer(), heard, timer);
       if (!gpu::warp_any(failed) && missing()) keep_waiting(timer, missing());
-      if ((failed = gpu::warp_any(failed))) return;
     }
   }
 

@@ -71,8 +71,9 @@ NORMFUSE_DEVICE void streaming_sum(const SumPlan& plan) {
           headers,
           [&] {
             if (owner) result = channel.load(relayed);
-            return terms.poll(senders, places) & channel.arrived(result);
+            terms.poll(senders, places);
           },
+          [&] { return terms.arrived() & channel.arrived(result); },
           [&] { return (terms.missing() & senders) | (channel.arrived(result) ? 0 : owner); });
       headers.hears = false;
       if (senders) {

@@ -19,9 +19,11 @@ class Terms {
     });
   }
 
-  // Returns whether all have arrived.
-  NORMFUSE_DEVICE bool poll(uint32_t senders, Pair* const (&places)[kRanks]) {
+  NORMFUSE_DEVICE void poll(uint32_t senders, Pair* const (&places)[kRanks]) {
     for_ranks<kRanks>(senders, [&](int rank) { messages_[rank] = Channel::load(places[rank]); });
+  }
+
+  NORMFUSE_DEVICE bool arrived() const {
     bool all = true;
     for_each([&](int rank) { all &= Channel::arrived(messages_[rank]); });
     return all;
