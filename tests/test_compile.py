@@ -13,13 +13,13 @@ from torch.utils.checkpoint import checkpoint
 
 import normfuse
 from normfuse import Fp8, add_rms_norm, dual_rms_norm, rms_norm
-from normfuse.comm.endpoint import Endpoint
 from normfuse.compat import flashinfer, xma
 from normfuse.runtime.request import Request
 from normfuse.spec import constants, flags
 from normfuse.torch_ops import library, schemas
 from oracle import assert_norm, assert_same_bits, randn, rank_sum
 from ranks import spawn
+from watch import collective_calls
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_GPU else "cpu"
@@ -256,10 +256,12 @@ def compiled_collectives(rank, n):
         return total
 
     # One rank runs eagerly, so a dropped or moved call would also fail as a disagreement.
-    x, made, run = inputs(6)[0], [], Endpoint.run
-    Endpoint.run = lambda end, call: (made.append(call.op), run(end, call))
-    total = (torch.compile(unrelated, fullgraph=True) if rank == 0 else unrelated)(x * (rank + 1))
-    assert made == [
+    x = inputs(6)[0]
+    with collective_calls() as made:
+        total = (torch.compile(unrelated, fullgraph=True) if rank == 0 else unrelated)(
+            x * (rank + 1)
+        )
+    assert [op for op, *_ in made] == [
         constants.ALL_GATHER,
         constants.ALL_REDUCE,
         constants.ALL_TO_ALL,

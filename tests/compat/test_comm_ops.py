@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 
 from compat.processes import assert_equal, balanced, everyones, own_and_sum, rank_device
-from normfuse.comm.endpoint import Endpoint
 from normfuse.compat import comm_ops
 from normfuse.compat.comm_ops import FusionOp, FusionParams, process_group_manager, workspaces
 from normfuse.spec import flags
 from oracle import assert_fp8, assert_norm, assert_same_bits, scales_of
 from ranks import spawn
+from watch import collective_calls
 
 WIDTH, FIRST, SECOND = 448, 256, 128  # a gathered row is [first | second | rest]
 
@@ -204,13 +204,13 @@ OWN_FIELDS = {
 def every_combination(rank, n):
     group = tuple(range(n))
     process_group_manager.register_process_group("gloo", group, dist.group.WORLD)
-    with mock.patch.object(Endpoint, "run", autospec=True, side_effect=Endpoint.run) as run:
+    with collective_calls() as made:
         for check, own_fields in OWN_FIELDS.items():
             for fields in combinations(**SHARED_FIELDS, **own_fields):
                 check(group, 5, **fields)
-                call = run.call_args.args[1]
-                assert call.max_sms == (fields["max_sm_to_use"] or 0)
-                holds = bool(call.first.flags & flags.HOLD_DEPENDENTS)
+                _, max_sms, options = made[-1]
+                assert max_sms == (fields["max_sm_to_use"] or 0)
+                holds = bool(options & flags.HOLD_DEPENDENTS)
                 assert holds == fields["trigger_completion_at_end"]
     dist.barrier()
 
