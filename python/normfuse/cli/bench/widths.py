@@ -81,7 +81,8 @@ def widths(context: Context) -> Iterator[Case]:
         count, elements = extent(rows, width, each)
         sets = buffer[: count * elements].view(count, elements)
         ours = [partial(each.run, weight, rstd, *one.view(-1, rows, width)) for one in sets]
-        halves = [one[: elements // 2 * 2].view(2, -1) for one in sets]
+        # Triton moves whole vectors only if it can see that the count is a multiple of 16.
+        halves = [one[: elements // 32 * 32].view(2, -1) for one in sets]
         copies = [[partial(copy, *pair) for pair in halves] for copy in _copies(context)]
         timed = [(OURS, measure(ours)), *((COPY, measure(steps)) for steps in copies)]
         return Case(f"{rows} x {width} {each.name}", each.name, timed)
