@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import normfuse
+from normfuse.runtime import devices
 from normfuse.testing import local_ranks
 from oracle import assert_same_bits, randn
 
@@ -11,6 +12,7 @@ pytestmark = pytest.mark.quick
 
 LINE, MIB = 128, 1 << 20
 WIDTH = 1024
+FP8 = torch.float8_e4m3fn
 
 
 def weight_of(rows, columns):
@@ -61,9 +63,12 @@ def test_every_norm_fetches_and_gives_the_same_bits(simulator, name):
     assert bytes_fetched(simulator, hint) > 0.95 * hint.nbytes
 
 
-@pytest.mark.parametrize(("mebibytes", "fetched"), [(8, 4), (20, 5), (48, 6), (200, 6)])
-def test_the_amount_follows_the_weight(simulator, mebibytes, fetched):
-    hint = weight_of(mebibytes * MIB // 8192, 4096)
+@pytest.mark.parametrize(
+    ("mebibytes", "dtype", "fetched"),
+    [(8, torch.bfloat16, 2), (18, torch.bfloat16, 3), (200, torch.bfloat16, 5), (8, FP8, 5)],
+)
+def test_the_amount_follows_the_weight(simulator, mebibytes, dtype, fetched):
+    hint = weight_of(mebibytes * MIB // 8192, 4096).view(dtype)
     calls()["add"](prefetch=hint)
     assert bytes_fetched(simulator, hint) == pytest.approx(fetched * MIB, rel=0.01)
 
@@ -102,11 +107,22 @@ def test_a_call_on_many_tokens_ignores_it(simulator):
 
 def test_a_hinted_row_takes_one_cta_where_it_can(simulator):
     simulator.executes = False
-    for width, plain, hinted in (4096, 4, 1), (7168, 4, 1), (16384, 8, 8):
+    for width, plain, hinted in (4096, 1, 1), (7168, 4, 1), (16384, 8, 8):
         add = calls(1, width)["add"]
         add(), add(prefetch=weight_of(64, WIDTH))
         assert [launch.cluster for launch in simulator.launches[-2:]] == [plain, hinted]
         assert simulator.launches[-1].grid[2] > 1
+
+
+def test_clusters_that_leave_the_hint_no_sms_ignore_it(simulator):
+    simulator.executes = False
+    sms = devices.sm_count(torch.device("cpu"))
+    for rows, is_used in (7 * sms // 16, True), (sms // 2, False):
+        x, residual, w = randn(rows, 7168), randn(rows, 7168), randn(7168)
+        hint = weight_of(64, WIDTH)
+        normfuse.add_rms_norm(x, residual, w, quant=normfuse.Fp8(0.1), prefetch=hint)
+        launch = simulator.launches[-1]
+        assert launch.cluster == 2 and (launch.grid[2] > 1) == is_used
 
 
 @pytest.mark.parametrize("push_limit", [1 << 30, 0])
@@ -118,3 +134,11 @@ def test_a_collective_fetches_within_its_share_of_the_gpu(simulator, op, push_li
         assert_same_bits(getattr(comm, op)(x, prefetch=hint), x)
     assert bytes_fetched(simulator, hint) > 0.95 * hint.nbytes
     assert torch.tensor(simulator.launches[-1].grid).prod() <= 4
+
+
+@pytest.mark.parametrize(("rows", "is_used"), [(16, True), (17, False)])
+def test_a_collective_of_more_rows_ignores_it(simulator, rows, is_used):
+    x = randn(rows, WIDTH)
+    with local_ranks(1, max_tokens=rows, hidden=WIDTH, device=x.device)[0] as comm:
+        assert_same_bits(comm.all_reduce(x, prefetch=weight_of(64, WIDTH)), x)
+    assert bool(simulator.fetched_lines()) == is_used

@@ -10,7 +10,10 @@ namespace {
 // A small grid gains CTAs for the hint, within the call's share of the SMs.
 Hint plan_hint(Launch& shape, const Chosen& chosen, const Gpu& gpu, const CollectiveRequest& r,
                const Work& work) {
-  if (work.is_one_part || !r.prefetch.helps(gpu, r.rows, r.x.width())) return {};
+  // More rows keep the memory busy with their own messages, which the hint would delay.
+  constexpr int kMostRows = 16;
+  if (work.is_one_part || r.rows > kMostRows || !r.prefetch.helps(gpu, r.rows, r.x.width()))
+    return {};
   if (is_direct(*chosen.kernel) && static_cast<int>(shape.grid[0]) * work.parts < Prefetch::kCtas) {
     const Hint hint = r.prefetch.on_more_ctas(shape, 1, work.sms);
     if (hint.lines) return hint;

@@ -8,8 +8,8 @@ namespace normfuse {
 namespace {
 
 constexpr int kMaxOuters = 65535;  // a grid's second dimension
-constexpr int kMostHintedCtasPerSm =
-    8;  // a hint doubles the grid, though most of that half is idle
+// A hint doubles the grid, though most of that half is idle.
+constexpr int kMostHintedCtasPerSm = 8;
 
 // The jobs as a native kernel takes them, and the rows that its grid must cover.
 struct Work {
@@ -115,14 +115,13 @@ const Choice* first_that_suits(Gpu& gpu, Work& work, Launch& launch, Suits suits
 }
 
 // The rules are for a hot loop. Before a GEMM one CTA to a row is sooner, and leaves the hint SMs.
-const Choice* choose(Gpu& gpu, Work& work, Launch& launch, bool is_hinted) {
-  if (is_hinted) {
-    for (const unsigned most : {1, kMaxCluster}) {
-      auto suits = [&](const NativeKernel& k) { return k.takes_hint && launch.cluster <= most; };
-      if (const Choice* choice = first_that_suits(gpu, work, launch, suits)) return choice;
-    }
-  }
-  return first_that_suits(gpu, work, launch, [](const NativeKernel&) { return true; });
+// With under an eighth of those left to it, it costs more than it saves, and this gives null.
+const Choice* choose_for_hint(Gpu& gpu, Work& work, Launch& launch) {
+  auto is_alone = [&](const NativeKernel& k) { return k.takes_hint && launch.cluster == 1; };
+  if (const Choice* choice = first_that_suits(gpu, work, launch, is_alone)) return choice;
+  return first_that_suits(gpu, work, launch, [&](const NativeKernel& k) {
+    return k.takes_hint && 8 * work.rows * int(launch.cluster) <= 7 * gpu.facts.sms;
+  });
 }
 
 template <class Row, int kCount>
@@ -168,8 +167,10 @@ bool launch_native(Gpu& gpu, const Needs& needs, const Job* jobs, int count,
                    const std::optional<Choice>& forced, const Prefetch& prefetch) {
   Work work(needs, jobs, count);
   Launch launch;
-  const bool is_hinted = prefetch.helps(gpu, work.rows, work.width);
-  const Choice* choice = forced ? &*forced : choose(gpu, work, launch, is_hinted);
+  const bool helps = prefetch.helps(gpu, work.rows, work.width);
+  const Choice* choice = forced ? &*forced : helps ? choose_for_hint(gpu, work, launch) : nullptr;
+  const bool is_hinted = helps && choice;
+  if (!choice) choice = first_that_suits(gpu, work, launch, [](const auto&) { return true; });
   if (!choice || !choice->kernel) return false;
   const NativeKernel& kernel = *choice->kernel;
   if (const char* obstacle = forced ? plan(gpu, work, *choice, launch) : nullptr)

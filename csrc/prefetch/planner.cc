@@ -6,7 +6,7 @@ namespace normfuse {
 namespace {
 
 // A kernel cannot end before its requests are under way, so too many cost more than they save.
-constexpr int64_t kLeastBytes = 4 << 20, kMostBytes = 6 << 20, kPartOfTensor = 4;
+constexpr int64_t kLeastBytes = 2 << 20, kMostBytes = 5 << 20, kPartOfTensor = 6;
 constexpr int64_t kMostSpan = 64 << 20;  // that the pieces are spread over
 
 // A larger call keeps the bus busy by itself, and the memory does not bound a GEMM of more tokens.
@@ -61,7 +61,9 @@ Hint Prefetch::plan(const Launch& launch, int first_cta, int ctas) const {
   constexpr int kPieceBytes = kPieceLines * kLineBytes;
   const uint64_t start = (tensor_.first_byte + kLineBytes - 1) / kLineBytes * kLineBytes;
   const int64_t span = std::clamp<int64_t>(tensor_.end_byte - start, 0, kMostSpan);
-  const int64_t wanted = std::clamp(span / kPartOfTensor, kLeastBytes, kMostBytes);
+  // An FP8 GEMM starts later, and leaves time for more.
+  const int64_t least = tensor_.bytes() == 1 ? kMostBytes : kLeastBytes;
+  const int64_t wanted = std::clamp(span / kPartOfTensor, least, kMostBytes);
   const int pieces = std::min(span, wanted * std::min(ctas, kCtas) / kCtas) / kPieceBytes;
   if (pieces == 0) return {};
   const int64_t spacing = span / pieces, row = row_bytes(tensor_);

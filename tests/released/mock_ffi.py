@@ -5,6 +5,7 @@ It uses ctypes alone, so that neither torch nor a real driver enters the process
 
 import ctypes
 import os
+import re
 import struct
 import tempfile
 from importlib.util import find_spec
@@ -19,7 +20,8 @@ DTYPES = {"bf16": (4, 16), "fp16": (2, 16), "fp32": (2, 32), "e4m3": (10, 8), "e
 FNUZ = {"e4m3": (11, 8), "e5m2": (13, 8)}
 
 # The kernels whose parameters start with a CompactJob, and where that has its flags.
-COMPACT, FLAGS_AT = ("normfuse_norm", "normfuse_add", "normfuse_dual", "normfuse_one_shot"), 44
+COMPACT = re.compile("normfuse_(norm|add|dual|static_fp8|row_fp8|direct|streaming).*_(Bf16|Fp16)")
+FLAGS_AT = 44
 # Release 0.1 left padding unset: where that lies, by the size of a launch's parameters.
 PADDING_AT = {168: [164], 336: [164, 332], 344: [164], 1600: [1268]}  # the last is Plan
 
@@ -108,8 +110,7 @@ class MockGpu:
         for padding in PADDING_AT.get(size, ()):
             given[padding : padding + 4] = bytes(4)
         kernel = ctypes.string_at(name).decode()
-        is_compact = kernel.startswith(COMPACT) and kernel.endswith(("_Bf16", "_Fp16"))
-        timing = given[FLAGS_AT + 3] >> 2 if is_compact else None
+        timing = given[FLAGS_AT + 3] >> 2 if COMPACT.fullmatch(kernel) else None
         self._launches.append(Launch(kernel, threads, cluster, pdl, timing, (*grid,), given))
         return 0
 
