@@ -97,6 +97,19 @@ def test_odd_hints_stay_within_their_tensors(simulator):
         assert not simulator.fetched_lines() and simulator.launches[-1].grid[2] == 1
 
 
+def test_a_hint_that_no_kernel_could_read_is_ignored(simulator):
+    flat = torch.zeros(4 * WIDTH, dtype=torch.bfloat16)
+    freed = flat[WIDTH:].view(3, WIDTH)  # as a sharded or offloaded weight is
+    flat.untyped_storage().resize_(0)
+    misaligned = torch.frombuffer(bytearray(8193), dtype=torch.bfloat16, offset=1)
+    x, add = randn(2, WIDTH), calls()["add"]
+    with local_ranks(1, max_tokens=2, hidden=WIDTH, device=x.device)[0] as comm:
+        for hint in freed, misaligned, x[0, 0].expand(2**30, 2**30), x[0, 0].view([1] * 65):
+            assert_same_bits(add(prefetch=hint)[0], add()[0])
+            assert_same_bits(comm.all_reduce(x, prefetch=hint), x)
+    assert not simulator.fetched_lines()
+
+
 def test_a_call_on_many_tokens_ignores_it(simulator):
     simulator.executes = False
     for rows, width, is_used in (16, 4096, True), (16, 600, True), (24, 600, False):

@@ -23,19 +23,21 @@ Hint plan_hint(Launch& shape, const Chosen& chosen, const Gpu& gpu, const Collec
 
 // Says in the jobs when dependents may start, and returns whether the call may itself start early.
 bool plan_pdl(Plan& plan, Chosen& chosen, const Settings& settings, const Gpu& gpu,
-              const Work& work, const Launch& shape) {
-  const bool router = is_router(*chosen.kernel);
-  // Dependents may come while this call still waits only if its share of the GPU is ample.
+              const CollectiveRequest& r, const Work& work, const Launch& shape) {
+  const bool router = is_router(*chosen.kernel), has_gpu = 2 * settings.sms > gpu.facts.sms;
+  // Dependents may come while this call still waits only if its share of the GPU is ample. One
+  // could keep out a peer on the same GPU, and a plain reduce-scatter or gather cannot hold them.
+  const bool is_plain = r.op != kAllReduce && r.first.flags & kPassThrough && !r.is_dual();
   const int threads = shape.grid[0] * shape.grid[1] * shape.grid[2] * shape.threads;
-  const bool is_small = is_direct(*chosen.kernel) && 3 * threads <= work.sms * kMaxThreads;
+  const bool is_small =
+      is_direct(*chosen.kernel) && 3 * threads <= work.sms * kMaxThreads && (has_gpu || !is_plain);
   for (int part = 0; !router && part < work.parts; ++part) {
     uint32_t& flags = chosen.jobs[part].flags;
     flags |= is_small && !(flags & kHoldDependents) ? kReleaseOnceNumbered : kReleaseAtStart;
   }
   // Ranks may be sharing this GPU. Overlapping kernels whose CTAs fill an SM can then starve a
   // rank, so a Router gives up PDL, and in a capped call all but the small direct kernels do.
-  const bool overlaps =
-      is_small || (!router && !work.is_capped()) || 2 * settings.sms > gpu.facts.sms;
+  const bool overlaps = is_small || (!router && !work.is_capped()) || has_gpu;
   for (int part = 0; !overlaps && part < work.parts; ++part) {
     plan.parts[part].job.flags |= kHoldDependents;
     chosen.jobs[part].flags |= kHoldDependents;
@@ -107,7 +109,7 @@ void launch(Plan& plan, const Settings& settings, Gpu& gpu, const CollectiveRequ
       static_cast<unsigned>(grid.cluster),
       bool(r.first.flags & kPdl)};
   plan.hint = plan_hint(shape, chosen, gpu, r, work);
-  shape.pdl &= plan_pdl(plan, chosen, settings, gpu, work, shape);
+  shape.pdl &= plan_pdl(plan, chosen, settings, gpu, r, work, shape);
 
   plan.clusters = grid.clusters;
   plan.group = settings.group;

@@ -29,7 +29,13 @@ int ctas_of(const Launch& launch) { return launch.grid[0] * launch.grid[1] * lau
 }  // namespace
 
 Prefetch::Prefetch(const Arguments& arguments) {
-  if (auto given = arguments.named({"prefetch"})) tensor_ = given->tensor({"prefetch"});
+  auto given = arguments.named({"prefetch"});
+  try {
+    if (given) tensor_ = given->tensor({"prefetch"});
+  } catch (const Error& error) {
+    // A tensor that no kernel could read, such as a view of freed storage, is only a useless hint.
+    if (std::string_view(error.kind) != kValueError) throw;
+  }
 }
 
 bool Prefetch::helps(const Gpu& gpu, int64_t rows, int64_t width) const {

@@ -8,6 +8,7 @@ import torch
 from collective_cases import Case
 from normfuse.runtime.devices import DTYPE_NAMES
 from normfuse.spec.natives import NATIVE_KERNELS
+from normfuse.testing import local_ranks
 from oracle import DTYPES, HALVES
 from ranks import ALGORITHMS, EVEN_SPLIT
 
@@ -90,3 +91,14 @@ def test_a_kernel_gives_the_right_bits(request, make_ranks, name, n, dtype):
 def test_the_cases_cover_the_table():
     table = {k.name: k.dtypes for k in NATIVE_KERNELS if k.module == "collectives"}
     assert {name: tuple(map(DTYPE_NAMES.get, c.dtypes)) for name, c in CASES.items()} == table
+
+
+@pytest.mark.parametrize("op", ["reduce_scatter", "all_gather"])
+def test_a_plain_call_on_a_shared_gpu_holds_its_dependents(simulator, use_backend, op):
+    """It has no `hold_dependents`, and a dependent that fills the GPU would keep a peer out."""
+    device, simulator.executes = use_backend("aot"), False
+    comms = local_ranks(2, max_tokens=4, hidden=1024, device=device)
+    getattr(comms[0], op)(torch.ones(2, 1024, dtype=torch.bfloat16))
+    launch = simulator.launches[-1]
+    assert "direct" in launch.name or "gather" in launch.name
+    assert not launch.pdl

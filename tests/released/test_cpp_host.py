@@ -20,6 +20,12 @@ EXPORTS = (
     *("norm", "dual_norm", "rmsnorm_fused_parallel", "norm_backward"),
     *("workspace_bytes", "init_workspace", "make_communicator"),
 )
+# A launch lists its tensors as its kernel's parameters have them, and these take other kernels now.
+REORDERED = {
+    "x weight rstd values scales": "x weight values scales rstd",
+    "w0 w1 x weight half add_in": "x weight half add_in w0 w1",
+    "w0 w1 own weight out gathered weight2 out2": "w0 w1 gathered own weight out weight2 out2",
+}
 
 
 def run(*command, **options):
@@ -28,18 +34,16 @@ def run(*command, **options):
     return result.stdout
 
 
-def in_any_order(steps):
-    """The order of a launch's tensors is that of its kernel's parameters."""
-    return [[sorted(event.split()) for event in step.split(" | ")] for step in steps]
-
-
 def assert_takes_the_released_steps(host):
     # Which kernel runs is the launch log's concern, and an error's wording may improve.
     steps = re.sub(r"normfuse_\w+ |(?<=Error): [^|\n]*", "", run(host, env={})).splitlines()
-    released = (HERE / "host/steps.txt").read_text().splitlines()
+    text = (HERE / "host/steps.txt").read_text()
+    for old, new in REORDERED.items():
+        assert sorted(old.split()) == sorted(new.split())
+        text = text.replace(old, new)
+    released = text.splitlines()
     names = {step.split(" | ")[0] for step in released}
-    taken = [step for step in steps if step.split(" | ")[0] in names]
-    assert in_any_order(taken) == in_any_order(released)
+    assert [step for step in steps if step.split(" | ")[0] in names] == released
 
 
 def test_a_host_built_on_the_released_headers_runs(hopper_library, tool, tmp_path):
