@@ -25,8 +25,9 @@ READ_SINGLE_NUMBERS = {v.name for v in variants.VARIANTS if STAGES & set(v.stage
     if kernel.recipe.maybe & sum(STAGE_FLAGS[stage] for stage in STAGES)
 }
 
-# In a process of its own, since this one's Triton may be the interpreter.
 PUSHING = "push|direct|streaming|gather"
+
+# In a process of its own, since this one's Triton may be the interpreter.
 COMPILE_IRIS = """
 import sys
 from normfuse.spec import targets
