@@ -1,5 +1,7 @@
 """Ranks that share a GPU leave room on it for one that comes late."""
 
+import random
+
 import pytest
 import torch
 
@@ -17,15 +19,19 @@ BF16 = torch.bfloat16
 @pytest.mark.alone
 def test_calls_that_start_early_leave_room_for_a_late_rank(make_ranks, n, max_sms):
     """The second call takes clusters and the third does not. On an H100, if both start early on
-    seven ranks, the eighth cannot start the second. Graphs do not show it."""
+    seven ranks, the eighth cannot start the second. That is rare unless the three calls repeat,
+    and graphs do not show it."""
     ranks = make_ranks(n, 16, 7168, timeout=1.0, push_limit=65536, max_sms=max_sms)
     shapes = ("reduce_scatter", 3, 4096), ("all_reduce", 4, 4096), ("experts", 7, 1024)
-    cases = [Case(kind, n, rows, width, ranks.device) for kind, rows, width in shapes]
+    cases = [Case(kind, n, rows, width, ranks.device) for kind, rows, width in shapes] * 8
     cases += mixed_cases(22, n, ranks.device, 8, widths=(128, 1024, 4096, 7168))
 
-    for late in range(1, len(cases)):
+    rng = random.Random(0)
+    for _ in range(20):
         # The first delay lets the host queue every call, so that each can start early.
-        delays = {(0, rank): 0.01 for rank in range(n)} | {(late, late % n): 2e-5}
+        delays = {(0, rank): 0.03 for rank in range(n)}
+        for index in range(1, len(cases), 3):
+            delays[index, rng.randrange(n)] = rng.uniform(0, 3e-5)
         ranks.run_in_turn(cases, lambda *call, delays=delays: delays.get(call))
         assert failures(ranks.comms) == {}
     for case in cases:
