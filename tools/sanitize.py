@@ -4,7 +4,8 @@
         --kernel-name kns=normfuse python tools/sanitize.py
 
 Without the caching allocator, each tensor has bounds of its own. initcheck must see torch's kernels
-write the inputs, so give it no --kernel-name.
+write the inputs, so give it no --kernel-name. Give synccheck --num-cuda-barriers 4096, or its table
+of the clusters' barriers overflows and a launch fails.
 """
 
 import argparse
