@@ -71,10 +71,11 @@ def assert_norm(y, x, residual=None, weight=None, eps=1e-6, residual_out=None, *
         assert_same_bits(residual_out, total.to(residual.dtype))
 
 
-def scales_of(y, block, power_of_two=False, largest=448.0):
+def scales_of(y, block, power_of_two=False, largest=448.0, least=0.0):
     """[rows, width / block]: the dynamic scales of a rounded y."""
     peaks = y.float().cpu().reshape(-1, y.shape[-1] // block, block).abs().amax(-1)
     scales = (peaks.clamp(min=1e-10).double() / largest).float()
+    scales = scales.clamp(min=least)
     return scales.double().log2().ceil().exp2().float() if power_of_two else scales
 
 
@@ -101,7 +102,7 @@ def assert_quantized(result, y, quant):
     if isinstance(scales, str):
         block = 128 if scales == "block" else y.shape[-1]
         largest = torch.finfo(result.values.dtype).max
-        scales = scales_of(y, block, quant.power_of_two, largest)
+        scales = scales_of(y, block, quant.power_of_two, largest, quant.least_scale)
         assert_same_bits(result.scales, scales)
     elif not isinstance(scales, torch.Tensor):
         scales = torch.tensor(scales, dtype=torch.float32)

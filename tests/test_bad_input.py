@@ -67,6 +67,8 @@ CASES = [
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(w.float())), ValueError, "scale has 256 elements, but must have one"),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(w[0])), TypeError, "scale has dtype bfloat16, but must be float32"),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(1.0, power_of_two=True)), ValueError, "a static scale cannot be rounded to a power of two"),
+    (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(1.0, least_scale=0.5)), ValueError, "a static scale cannot have a least_scale"),
+    (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8("row", least_scale=-1.0)), ValueError, "least_scale is -1, but must be finite and not negative"),
     (lambda x, r, w, y: rms_norm_fp8(x, out=Quantized(y)), TypeError, "values has dtype bfloat16, but must be float8_e4m3fn"),
     (lambda x, r, w, y: rms_norm_fp8(x, out=Quantized(y.to(E4M3), y.float())), ValueError, "scales has shape [4, 256], but must have shape [4, 2]"),
 ]  # fmt: skip

@@ -36,6 +36,17 @@ def test_add_norm(device, recipe, dtype, shape):
     assert (result.unquantized is not None) == RECIPES[recipe].keep_unquantized
 
 
+@pytest.mark.parametrize("power_of_two", [False, True])
+@pytest.mark.parametrize("scale", ["block", "row"])
+def test_a_least_scale_raises_only_smaller_ones(device, scale, power_of_two):
+    x = randn(3, 256, device=device) * torch.tensor([[1], [1e-7], [0]], device=device).bfloat16()
+    quant = Fp8(scale, power_of_two, least_scale=3e-5)
+    result = rms_norm_fp8(x, quant=quant)
+    assert_quantized(result, normfuse.rms_norm(x), quant)
+    assert result.scales[0].gt(1e-3).all()
+    assert result.scales[1:].eq(2**-15 if power_of_two else 3e-5).all()
+
+
 @pytest.mark.parametrize("scale", ["block", "row", "tensor"])
 @pytest.mark.parametrize("columns", [slice(0, 256), slice(1, 257), slice(0, 512, 2)], ids=str)
 def test_strided_heads(device, scale, columns):

@@ -69,6 +69,17 @@ class Epilogue {
     }
   }
 
+  // After run(): the L2 holds on to the little that the next layer or step will read again.
+  NORMFUSE_DEVICE void keep_constants() const {
+    if (inner_) return;
+    if (has(kHasCosSin)) rotation_.keep_angles();
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors && !outer_; ++v) {
+      if (has(kHasWeight)) weight_.prefetch(cluster_.column(0, v));
+      if (has(kHasPostWeight)) post_weight_.prefetch(cluster_.column(0, v));
+    }
+  }
+
   // fill(chunk, x) gives x this thread's vectors; a row wider than the cluster calls it once
   // in each pass. sink(column, y) sees each result. Dependents are released if `last`.
   template <class Fill, class Sink>

@@ -14,8 +14,9 @@ NORMFUSE_DEVICE uint32_t amax_bits(const Floats& y) {
 }
 
 NORMFUSE_DEVICE float scale_for(const Job& job, uint32_t amax) {
-  const float scale =
+  float scale =
       gpu::divide(gpu::as_float(Larger{}(amax, gpu::as_bits(kSmallestAmax))), job.largest);
+  if (scale < job.least_scale) scale = job.least_scale;
   if (!(job.flags & kPowerOfTwo) || scale != scale) return scale;
   return gpu::as_float((gpu::as_bits(scale) + 0x007FFFFF) & 0x7F800000);
 }

@@ -39,6 +39,14 @@ class Rotation {
   // They stay as they were stored, so that the norm need not wait for them.
   NORMFUSE_DEVICE void load_angles() { angles_ = has(kHasAxes) ? choose_by_axes() : angles_at(0); }
 
+  // Otherwise each layer waits for the memory twice: for the position, and then for its angles.
+  NORMFUSE_DEVICE void keep_angles() const {
+    if (has(kHasAxes) || !has_angles(0)) return;
+    positions_.prefetch(0);
+    table_row(0).prefetch(first_pair());
+    table_row(0).prefetch(first_pair() + job_.pairs);
+  }
+
   // Every lane of the warp must call it.
   NORMFUSE_DEVICE void stage_rotate(Packed (&n)[R::kVectors]) const {
     const Floats cos = by_column(angles_.cos), sin = by_column(angles_.sin);
@@ -76,13 +84,20 @@ class Rotation {
     return is_second_half() ? column_ - job_.pairs : column_;
   }
 
+  NORMFUSE_DEVICE bool has_angles(int axis) const {
+    const uint64_t position = position_[axis].integer();
+    return is_live_ && position < static_cast<uint32_t>(job_.table_rows);
+  }
+
+  NORMFUSE_DEVICE Row<Fit::kExact> table_row(int axis) const {
+    const int position = static_cast<int>(position_[axis].integer());
+    return {job_.cos_sin, 0, position, 0, has(kCosSinFp32) ? 4 : T::kBytes};
+  }
+
   // The cosines are NaN if the position is outside the table.
   NORMFUSE_DEVICE Angles angles_at(int axis) const {
-    const uint64_t position = position_[axis].integer();
-    const Row<Fit::kExact> table(job_.cos_sin, 0, static_cast<int>(position), 0,
-                                 has(kCosSinFp32) ? 4 : T::kBytes);
-    if (!is_live_ || position >= static_cast<uint32_t>(job_.table_rows))
-      return {filled(kNanInEveryDtype), {}};
+    const Row<Fit::kExact> table = table_row(axis);
+    if (!has_angles(axis)) return {filled(kNanInEveryDtype), {}};
     return {table.load(first_pair()), table.load(first_pair() + job_.pairs)};
   }
 

@@ -73,6 +73,7 @@ NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0
     cluster.await_open();
   };
   epilogue.run(fill, [](int, const Packed&) {}, true);
+  if (!kIsEarly && !R::has(job, kPrefetch)) epilogue.keep_constants();
   if constexpr (kHeads > 1) {
     NORMFUSE_UNROLL
     for (int head = 1; head < kHeads; ++head) epilogue.run_next_head(others[head]);

@@ -92,6 +92,7 @@ Request Request::quantizer_alone() const {
   Request quantizer;
   quantizer.values = values;
   quantizer.scales = scales;
+  quantizer.least_scale = least_scale;
   quantizer.flags = (flags & (kEveryRankFlags | kPdl)) | kPassThrough;
   return quantizer;
 }
@@ -108,6 +109,8 @@ void Request::check_format(const Tensor& x, Sizes shape) const {
   const bool computes_scales = flags & kComputedScaleFlags;
   if ((flags & kPowerOfTwo) && !computes_scales)
     raise(kValueError, "a static scale cannot be rounded to a power of two");
+  if (least_scale != 0 && !computes_scales)
+    raise(kValueError, "a static scale cannot have a least_scale");
   values.expect_given();
 
   const DLDevice device = x.raw->device;
@@ -155,7 +158,8 @@ Flags Request::job_flags() const {
   Flags unused = kHostOptions | (residual || residual_out ? Flags{0} : Flags{kRoundSum});
   // Groups are just rows to a kernel, unless each has its own part of the weight.
   if (weight.elements <= group_size) unused |= kHasGroupSize;
-  return ((flags | given_flags()) & ~unused) | (post_weight ? Flags{kRoundSum} : Flags{0});
+  const bool implies_rounding = post_weight && !(flags & kUnroundedSum);
+  return ((flags | given_flags()) & ~unused) | (implies_rounding ? Flags{kRoundSum} : Flags{0});
 }
 
 Job Request::job(const Tensor& x, int64_t width) const {

@@ -150,3 +150,13 @@ def test_two_calls_at_once_are_an_error(make_ranks, push_limit):
             list(pool.map(lambda case: case(comm, 0), cases))
     assert "rank 0 ran two calls at once; make a new" in str(failure_of(comm))
     assert all(case.is_all_nan(0) for case in cases)
+
+
+def test_a_check_that_does_not_wait_reports_what_has_failed_so_far(make_ranks, monkeypatch):
+    ranks = make_ranks(2, timeout=0.3)
+    ranks.comms[0].check(wait=False)
+    ranks.run(Case("norm", 2, 2, 128, ranks.device), ranks=[0])
+    with monkeypatch.context() as patch:
+        patch.setattr("normfuse.comm.waiting.synchronize", lambda *_: pytest.fail("it waited"))
+        with pytest.raises(CollectiveError, match="rank 1 did not arrive in time"):
+            ranks.comms[0].check(wait=False)

@@ -78,6 +78,15 @@ def test_a_sandwich_equals_its_parts(make_ranks, push_limit, case, operation):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_sandwich_with_an_unrounded_sum(make_ranks, push_limit, operation):
+    ranks = make_ranks(RANKS, push_limit=push_limit)
+    *x, residual, weights = randn(RANKS + 2, ROWS, 256, device=ranks.device)
+    wanted = normfuse.add_rms_norm(normfuse.rms_norm(rank_sum(x), weights[0]), residual, weights[1])
+    options = {"post_weight": weights[0], "unrounded_sum": True}
+    assert_all(fused(ranks, operation, x, residual, weights[1], **options), *wanted)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_gemma_4s_scale_and_olmos_missing_norm(make_ranks, push_limit, operation):
     ranks = make_ranks(RANKS, push_limit=push_limit)
     *x, residual, weights = randn(RANKS + 2, ROWS, 256, device=ranks.device)

@@ -156,7 +156,11 @@ def test_fused_equals_unfused_bit_for_bit(make_ranks, push_limit, case):
 @algorithms
 @pytest.mark.parametrize(
     "quant",
-    [Fp8(), Fp8("row", power_of_two=True, keep_unquantized=True), Fp8(0.01, e5m2=True)],
+    [
+        Fp8(least_scale=0.01),
+        Fp8("row", power_of_two=True, keep_unquantized=True),
+        Fp8(0.01, e5m2=True),
+    ],
     ids=["block", "row", "static"],
 )
 def test_fused_fp8_equals_unfused_bit_for_bit(make_ranks, push_limit, quant):

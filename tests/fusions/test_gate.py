@@ -113,7 +113,7 @@ def test_in_place(device, width, group):
     [(None, {}), (None, {"scale": "row"}), (128, {}), (256, {"row_major": True}),
      (128, {"scale": 0.02, "e5m2": True}), (512, {"scale": "row"}),
      # A scale that covers several groups.
-     (64, {"power_of_two": True}), (128, {"scale": "row"}),
+     (64, {"power_of_two": True, "least_scale": 0.1}), (128, {"scale": "row"}),
      (128, {"scale": "row", "keep_unquantized": True})],
     ids=label,
 )  # fmt: skip

@@ -55,6 +55,16 @@ def test_options(device, options):
     check(*tensors(1152, device), **options)
 
 
+@pytest.mark.parametrize("width", [1152, 2051, 16392])
+def test_an_unrounded_sum(device, width):
+    x, residual, post_weight, weight = tensors(width, device)
+    y, total = sandwich_rms_norm(x, residual, post_weight, weight, unrounded_sum=True)
+    first = rms_norm(x, post_weight)
+    assert_norm(y, first, residual, weight)
+    assert_same_results((y, total), add_rms_norm(first, residual, weight))
+    assert not torch.equal(y, sandwich_rms_norm(x, residual, post_weight, weight)[0])
+
+
 def test_the_offset_reaches_the_first_norm_when_the_second_has_no_weight(device):
     check(*tensors(1152, device)[:3], None, weight_offset=0.5)
 

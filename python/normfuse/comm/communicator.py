@@ -18,7 +18,7 @@ from normfuse.ops.experts import Source
 from normfuse.ops.options import option_flags
 from normfuse.ops.outputs import Fp8, Output, Quantized
 from normfuse.spec.constants import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
-from normfuse.spec.flags import HOLD_DEPENDENTS, PDL, SHARDED_RESIDUAL
+from normfuse.spec.flags import HOLD_DEPENDENTS, PDL, SHARDED_RESIDUAL, UNROUNDED_SUM
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -82,9 +82,13 @@ class Communicator:
         """End this rank's waits at once, and break the communicator. Any thread may call it."""
         self._endpoint.abort()
 
-    def check(self) -> None:
-        """Wait for the device, and raise CollectiveError if any call so far has failed."""
-        self._endpoint.check()
+    def check(self, *, wait: bool = True) -> None:
+        """Wait for the device, and raise CollectiveError if any call so far has failed.
+
+        With `wait=False` it answers only for the calls that have ended, such as those before an
+        event that the host has waited for. Any thread may ask that way.
+        """
+        self._endpoint.check(wait)
 
     def close(self) -> None:
         """Wait for the device and return the workspace. Replay no graph of these calls after."""
@@ -164,6 +168,7 @@ class Communicator:
         post_weight: Tensor | None = None,
         post_eps: float | None = None,
         residual_scale: float | Tensor | None = None,
+        unrounded_sum: bool = False,
         prefetch: Tensor | None = None,
     ) -> tuple[Tensor | Quantized | None, Tensor]:
         """`add_rms_norm` of the sum of every rank's x: (y, residual_out).
@@ -179,6 +184,8 @@ class Communicator:
         options = PDL
         if round_sum or round_before_weight or not pdl or hold_dependents or sharded_residual:
             options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
+        if unrounded_sum:
+            options |= UNROUNDED_SUM
         shape: torch.Size | None = None
         target, total = out, residual_out
         if type(x) is not Tensor or x.ndim != 2:
@@ -239,6 +246,7 @@ class Communicator:
         post_weight: Tensor | None = None,
         post_eps: float | None = None,
         residual_scale: float | Tensor | None = None,
+        unrounded_sum: bool = False,
         prefetch: Tensor | None = None,
     ) -> tuple[Tensor | Quantized | None, Tensor]:
         """`add_rms_norm` of this rank's rows of the sum, plus `add_in`: (y, residual_out).
@@ -248,6 +256,8 @@ class Communicator:
         options = PDL
         if round_sum or round_before_weight or not pdl or hold_dependents or sharded_residual:
             options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
+        if unrounded_sum:
+            options |= UNROUNDED_SUM
         return add_norm(
             self._endpoint, REDUCE_SCATTER, x, add_in, residual, weight, quant, out, residual_out,
             eps, multiplier, weight_offset, options, post_weight, post_eps, residual_scale, counts,

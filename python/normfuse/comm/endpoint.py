@@ -43,9 +43,10 @@ class Endpoint:
             raise RuntimeError("the communicator is closed")
         return self._connection
 
-    def check(self) -> None:
+    def check(self, wait: bool = True) -> None:
         connection = self._open()
-        connection.wait()
+        if wait:
+            connection.wait()
         if failures := connection.failures():
             raise CollectiveError(failures)
 

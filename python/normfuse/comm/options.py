@@ -23,6 +23,7 @@ class FusedOptions(AddOptions, LaunchOptions, total=False):
     post_weight: Tensor | None
     post_eps: float | None
     residual_scale: float | Tensor | None
+    unrounded_sum: bool
 
 
 class AllReduceOptions(FusedOptions, total=False):

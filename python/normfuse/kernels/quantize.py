@@ -18,6 +18,7 @@ def scale_for(job: tl.tuple, amax_bits: tl.tensor) -> tl.tensor:
     amax = amax_bits.to(tl.float32, bitcast=True)
     amax = tl.where(amax < constants.SMALLEST_AMAX, constants.SMALLEST_AMAX, amax)
     scale = tl.div_rn(amax, tl.zeros_like(amax) + job.largest)
+    scale = tl.where(scale < job.least_scale, job.least_scale, scale)
     raised = (scale.to(tl.uint32, bitcast=True) + 0x007FFFFF) & 0x7F800000
     raise_it = has(job, flags.POWER_OF_TWO) & (scale == scale)
     return tl.where(raise_it, raised.to(tl.float32, bitcast=True), scale)

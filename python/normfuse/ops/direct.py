@@ -43,7 +43,7 @@ def spell(
         is_whole = out is not None
         y = out = None if out is False else out
     else:
-        if type(quant) is not Fp8:
+        if type(quant) is not Fp8 or quant.least_scale != 0:
             return None
         if type(out) is Quantized:
             values, scales, y = out

@@ -52,6 +52,7 @@ class AddRmsNormOptions(LocalOptions, total=False):
 class SandwichOptions(NormOptions, total=False):
     post_eps: float | None
     residual_scale: float | Tensor | None
+    unrounded_sum: bool
 
 
 class GateOptions(NormOptions, total=False):

@@ -1,7 +1,7 @@
 """How to ask for FP8, what comes back, and how a request gets its outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -25,6 +25,7 @@ class Fp8:
         `(1, rows rounded up to 4)`, as GEMMs take them, and the padding is zeros.
     e5m2: give e5m2 in place of e4m3, with a static scale.
     keep_unquantized: write y as well.
+    least_scale: raise any smaller computed scale to this, before `power_of_two`.
     """
 
     scale: Literal["block", "row"] | float | Tensor = "block"
@@ -32,6 +33,7 @@ class Fp8:
     row_major: bool = False
     e5m2: bool = False
     keep_unquantized: bool = False
+    least_scale: float = field(default=0.0, kw_only=True)
 
 
 BLOCK_SCALES = Fp8()
@@ -129,6 +131,7 @@ def with_out(
     request = request._replace(
         out=result.unquantized, residual_out=residual_out, values=result.values,
         scales=result.scales, static_scale=static_scale, flags=request.flags | options,
+        least_scale=quant.least_scale,
     )  # fmt: skip
     return request, result
 

@@ -16,7 +16,7 @@ from normfuse.ops.options import SandwichOptions, option_flags
 from normfuse.ops.outputs import Fp8, Output, Quantized
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import Request
-from normfuse.spec.flags import PDL
+from normfuse.spec.flags import PDL, UNROUNDED_SUM
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -76,6 +76,7 @@ def sandwich_rms_norm(
     residual_scale: float | Tensor | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
+    unrounded_sum: bool = False,
     quant: Fp8 | None = None,
     out: Output | Quantized = None,
     residual_out: Output = None,
@@ -85,9 +86,12 @@ def sandwich_rms_norm(
     """`rms_norm(x, post_weight, post_eps)`, then `add_rms_norm(..., round_sum=True)`: (y, sum).
 
     `residual_scale`, a number or a one-element tensor, multiplies the rounded sum, which is then
-    rounded again. `out=False` stops at the sum. The other options apply to both norms.
+    rounded again. With `unrounded_sum` the second norm reads the sum before it is rounded, as with
+    `round_sum=False`. `out=False` stops at the sum. The other options apply to both norms.
     """
     flags = option_flags(False, round_before_weight, pdl) if round_before_weight or not pdl else PDL
+    if unrounded_sum:
+        flags |= UNROUNDED_SUM
     if (
         type(residual) is Tensor
         and post_weight is not None

@@ -76,7 +76,7 @@ def _key(
     keys, but do not get one answer."""
     format = None
     if quant is not None:
-        if type(quant) is not Fp8:
+        if type(quant) is not Fp8 or quant.least_scale != 0:
             return None
         scale: Any = quant.scale
         if type(scale) not in (str, float):

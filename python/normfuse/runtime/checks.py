@@ -129,6 +129,8 @@ def _check_format(r: Request, device: torch.device, shape: Sequence[int], suffix
         raise ValueError("scales can be per row or per block, but not both")
     if r.flags & flags.POWER_OF_TWO and not computes_scales(r):
         raise ValueError("a static scale cannot be rounded to a power of two")
+    if r.least_scale and not computes_scales(r):
+        raise ValueError("a static scale cannot have a least_scale")
     expect_tensor(f"values{suffix}", r.values)
     expect_fp8(device)
     elements = [devices.element_dtype(name, device) for name in format.elements]

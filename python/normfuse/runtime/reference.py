@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from normfuse.runtime.request import Backward, Request, shape_of
+from normfuse.runtime.request import Backward, Request, job_flags, shape_of
 from normfuse.spec import constants, flags, formats
 
 
@@ -62,23 +62,24 @@ def stage_post_norm(x: Tensor, r: Request) -> Tensor:
     return result(x, first._replace(flags=options))
 
 
-def stage_scale(total: Tensor, r: Request) -> Tensor:
+def stage_scale(u: Tensor, r: Request, dtype: torch.dtype) -> Tensor:
     if r.residual_scale is None and r.residual_multiplier == 1:
-        return total
+        return u
     scale = 1.0 if r.residual_scale is None else r.residual_scale.float().reshape(())
-    return stage_round(total.float() * (scale * r.residual_multiplier), total.dtype)
+    scaled: Tensor = u.to(dtype).float() * (scale * r.residual_multiplier)
+    return scaled
 
 
 def stage_add(x: Tensor, r: Request) -> Tensor:
     u: Tensor = x.float() * r.multiplier
     if r.residual is not None:
         u = u + r.residual
-    rounded = stage_scale(u.to(x.dtype if r.residual is None else r.residual.dtype), r)
+    dtype = x.dtype if r.residual is None else r.residual.dtype
+    u = stage_scale(u, r, dtype)
+    rounded = u.to(dtype)
     if r.residual_out is not None:
         r.residual_out.copy_(rounded)
-    has_sum = r.residual is not None or r.residual_out is not None
-    rounds = (has_sum and r.flags & flags.ROUND_SUM) or r.post_weight is not None
-    return rounded.float() if rounds else u
+    return rounded.float() if job_flags(r) & flags.ROUND_SUM else u
 
 
 def stage_group(rows: Tensor, r: Request | Backward) -> Tensor:
@@ -137,7 +138,7 @@ def stage_quantize(y: Tensor, r: Request) -> None:
     else:
         amax = groups.abs().amax(-1, keepdim=True).clamp(min=constants.SMALLEST_AMAX)
         # On a GPU, torch would multiply by the reciprocal of a plain number.
-        scale = amax / torch.full_like(amax, largest)
+        scale = (amax / torch.full_like(amax, largest)).clamp(min=r.least_scale)
         if r.flags & flags.POWER_OF_TWO:
             raised = ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
             scale = torch.where(scale.isnan(), scale, raised)

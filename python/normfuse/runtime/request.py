@@ -73,7 +73,7 @@ def given_flags(table: Table, r: Any) -> int:
 def job_flags(r: Request) -> int:
     has_sum = r.residual is not None or r.residual_out is not None
     unused = flags.HOST_OPTIONS | (0 if has_sum else flags.ROUND_SUM)
-    implied = 0 if r.post_weight is None else flags.ROUND_SUM
+    implied = 0 if r.post_weight is None or r.flags & flags.UNROUNDED_SUM else flags.ROUND_SUM
     return int(r.flags & ~unused | implied | given_flags(FORWARD, r))
 
 
@@ -177,8 +177,9 @@ def every_ranks_half(r: Request) -> Request:
 
 
 def without_quantizer(r: Request) -> Request:
-    return r._replace(values=None, scales=None, flags=r.flags & ~EVERY_RANK_FLAGS)
+    return r._replace(values=None, scales=None, least_scale=0.0, flags=r.flags & ~EVERY_RANK_FLAGS)
 
 
 def quantizer_alone(r: Request) -> Request:
-    return Request(values=r.values, scales=r.scales, flags=every_ranks_half(r).flags)
+    kept = every_ranks_half(r).flags
+    return Request(values=r.values, scales=r.scales, least_scale=r.least_scale, flags=kept)

@@ -91,7 +91,7 @@ def _compact() -> Layout:
         | _all("pointer", "quantized scales rstd")
         | _all("strides", "quantized_strides scales_strides rstd_strides")
         | {"scales_column": "i32"}
-        | _all("fp32", "static_scale largest")
+        | _all("fp32", "static_scale largest least_scale")
         | {"weight_strides": "strides"}
     )
     for row in FORWARD.named:  # in the table's order, so that a stage's fields lie together

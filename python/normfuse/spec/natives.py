@@ -53,13 +53,13 @@ _FUSED = sum(STAGE_FLAGS[stage] for stage in FUSIONS) & GENERAL.maybe
 UNFUSED = NativeRecipe("unfused", 0, GENERAL.maybe - _FUSED)
 COMMON_FUSED = NativeRecipe("common_fused", 0, COMMON.maybe | _FUSED)
 
-_POST_SUM = HAS.post_weight | _SUM | flags.ROUND_SUM
+_POST_SUM = HAS.post_weight | _SUM
 _WEIGHT_OPTIONS = IS_FP32.weight | flags.ROUND_BEFORE_WEIGHT
-_POST_OPTIONS = IS_FP32.post_weight | flags.ROUND_BEFORE_WEIGHT | STAGE_FLAGS["scale"]
+_POST_OPTIONS = IS_FP32.post_weight | _ROUNDING | STAGE_FLAGS["scale"]
 _TABLE_DTYPES = IS_FP32.cos_sin | IS_INT64.positions
 _PAIRINGS = HAS.interleaved | HAS.axes | IS_INT64.axes
 
-SANDWICH = NativeRecipe("sandwich", _NORM | _POST_SUM)
+SANDWICH = NativeRecipe("sandwich", _NORM | _POST_SUM, flags.ROUND_SUM)
 SANDWICH_OPTIONS = NativeRecipe(
     "sandwich_options", SANDWICH.always, _POST_OPTIONS | _WEIGHT_OPTIONS
 )
@@ -73,7 +73,7 @@ GATE = NativeRecipe("gate", _NORM | HAS.gate, HAS.sigmoid)
 GATE_OPTIONS = NativeRecipe(
     "gate_options", _NORM, STAGE_FLAGS["gate"] | STAGE_FLAGS["group"] | _WEIGHT_OPTIONS
 )
-ROPE = NativeRecipe("rope", _NORM | HAS.cos_sin, _TABLE_DTYPES)
+ROPE = NativeRecipe("rope", _NORM | HAS.cos_sin, _TABLE_DTYPES | flags.ROUND_BEFORE_WEIGHT)
 ROPE_OPTIONS = NativeRecipe(
     "rope_options", ROPE.always, _TABLE_DTYPES | _PAIRINGS | _WEIGHT_OPTIONS
 )
@@ -169,7 +169,7 @@ _GATHER = NativeKernel(
     "", "direct_gather", GATHERED, 1, "either", releases=("sum", "start"), senders=8
 )
 _VARIANTS_OF_ADD = ADD_FP32, STATIC_FP8, ROW_FP8
-_SANDWICH_SUM = SANDWICH._replace(name="rounded_sandwich", maybe=flags.ROUND_BEFORE_WEIGHT)
+_SANDWICH_SUM = SANDWICH._replace(name="rounded_sandwich", maybe=_ROUNDING)
 
 
 def _head(recipe: NativeRecipe, lanes: int, vectors: int = 1, heads: int = 1) -> NativeKernel:
@@ -198,6 +198,7 @@ NATIVE_KERNELS = (
     _NARROW._replace(
         name="norm_512", lanes=32, threads=128, vectors=2, fit="exact", takes_hint=False
     ),
+    *_local(ROUNDED_ADD),
     NativeKernel("norm_options", "norm", OPTIONS, 1, "either", releases=_EARLY),
     NativeKernel("add_fp8", "norm", ADD_FP8, 1, "either", releases=_EARLY),
     NativeKernel("norm_fp8", "norm", NORM_FP8, 1, "either", releases=_EARLY),

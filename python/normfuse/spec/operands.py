@@ -45,7 +45,7 @@ FORWARD = Table("forward", source="x", second_dtype="residual", last="flags", ro
     Scalar("static_scale", 1.0, doc="FP8's static scale, if `scales` is null",
            domain="static_scale", positional=True, alias="scale"),
 
-    Tensor("post_weight", "columns", doc="x is first normalised with this; implies kRoundSum",
+    Tensor("post_weight", "columns", doc="x is first normalised with this; see kUnroundedSum",
            like="x", dtypes=FP32, stage="post_norm", refused_by=("dual",), bit=32, fp32_bit=33),
     Scalar("post_eps", 1e-6, "not_negative", stage="post_norm", needs="post_weight"),
     Tensor("residual_scale", "one", doc="multiplies the rounded u", like="x", dtypes=FP32,
@@ -76,6 +76,9 @@ FORWARD = Table("forward", source="x", second_dtype="residual", last="flags", ro
     Tensor("expert_shared", "tokens", doc="added to the sum; out may be this", like="x",
            stage="experts", needs="expert_index", bit=50),
     Scalar("expert_factor", 1.0, doc="multiplies the sum", stage="experts", needs="expert_index"),
+
+    Scalar("least_scale", 0.0, "not_negative", doc="no computed scale is smaller",
+           stage="quantize", needs="values"),
 ))
 
 BACKWARD = Table("backward", source="d_out", second_dtype="saved", last="pdl", rows=(

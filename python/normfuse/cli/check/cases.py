@@ -159,6 +159,7 @@ def draw_fused(
         o |= {"round_before_weight": True, "weight_offset": 1.0}
     if flags & HAS.post_weight:
         o |= {"post_weight": floats(IS_FP32.post_weight, width), "post_eps": 0.25}
+        o |= {} if flags & ROUND_SUM else {"unrounded_sum": True}
         o |= those_asked(residual_scale=floats(IS_FP32.residual_scale, 1), residual_multiplier=0.75)
     elif flags & ROUND_SUM and residual is not None:
         o["round_sum"] = True

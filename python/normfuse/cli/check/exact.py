@@ -102,6 +102,7 @@ def expect_quantized(what: str, found: Quantized, y: Tensor, quant: Fp8) -> None
         assert found.scales is not None
         amax = groups.abs().amax(-1).clamp(min=1e-10)
         scales = rounded(amax / torch.finfo(found.values.dtype).max, torch.float32)
+        scales = scales.maximum(wide(torch.tensor(quant.least_scale, dtype=torch.float32)))
         if quant.power_of_two:
             scales = scales.log2().ceil().exp2()
         expect_rounded(f"{what}, scales", found.scales, Exact(scales))

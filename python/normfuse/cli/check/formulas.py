@@ -104,7 +104,8 @@ def fusion(
         factor = _given(o.get("residual_scale", 1.0)).value * o.get("residual_multiplier", 1.0)
         u = _times(_round(u, sum_dtype), Exact(factor))
     total = u
-    if "post_weight" in o or (residual is not None and o.get("round_sum")):
+    is_implied = "post_weight" in o and not o.get("unrounded_sum")
+    if is_implied or (residual is not None and o.get("round_sum")):
         u = _round(u, sum_dtype)
     gates_after = "gate" in o and not o.get("gate_first")
     if "gate" in o and not gates_after:

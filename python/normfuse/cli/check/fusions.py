@@ -18,12 +18,13 @@ from normfuse.spec.flags import ROUND_BEFORE_WEIGHT, ROUND_SUM
 from normfuse.spec.operands import HAS, IS_FP32, IS_INT64
 
 # Each operation's forms, as the flags of a job. The first is the usual one.
-_SUM = HAS.post_weight | HAS.residual
+_SUM = HAS.post_weight | HAS.residual | ROUND_SUM
 SANDWICHES = (
     _SUM | HAS.weight,
     _SUM | HAS.weight | HAS.residual_scale | ROUND_BEFORE_WEIGHT,
     _SUM | HAS.weight | HAS.residual_multiplier | IS_FP32.post_weight | IS_FP32.residual,
     _SUM,
+    _SUM - ROUND_SUM | HAS.weight,
 )
 _GATE = HAS.gate | HAS.weight
 GATES = (
@@ -42,7 +43,7 @@ _EXPERTS = HAS.expert_index | HAS.residual | HAS.weight
 EXPERTS = (
     _EXPERTS | HAS.expert_shared | IS_FP32.expert_gates,
     _EXPERTS | ROUND_SUM,
-    _EXPERTS | HAS.post_weight,
+    _EXPERTS | HAS.post_weight | ROUND_SUM,
 )
 
 

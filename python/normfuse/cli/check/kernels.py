@@ -21,6 +21,7 @@ from normfuse.spec.flags import (
     ROUND_SUM,
     SCALE_PER_BLOCK,
     SCALE_PER_ROW,
+    UNROUNDED_SUM,
 )
 from normfuse.spec.formats import FORMAT_FLAGS
 from normfuse.spec.natives import NATIVE_KERNELS, NativeKernel
@@ -34,7 +35,7 @@ FUSION_FLAGS = sum(STAGE_FLAGS[stage] for stage in FUSIONS)
 QUANT = {
     0: Fp8(0.01, keep_unquantized=True),
     SCALE_PER_ROW: Fp8("row", keep_unquantized=True),
-    SCALE_PER_BLOCK: Fp8("block", keep_unquantized=True),
+    SCALE_PER_BLOCK: Fp8("block", keep_unquantized=True, least_scale=0.01),  # above about half
 }
 
 
@@ -52,6 +53,7 @@ def _run(cases: Sequence[Case], *choice: object) -> list[Results]:
         operands = dict(options)
         roundings = (operands.pop(name, False) for name in ("round_sum", "round_before_weight"))
         flags = option_flags(next(roundings), next(roundings), True)
+        flags |= UNROUNDED_SUM if operands.pop("unrounded_sum", False) else 0
         total = None if residual is None else torch.empty_like(residual)
         only_rotates = weight is None and "cos_sin" in operands
         flags |= PASS_THROUGH if only_rotates else 0
@@ -80,7 +82,7 @@ def _fused_cases(machine: Machine, variant: Variant, width: int, turn: int) -> l
         always = sum(next(r.given_flag for r in FORWARD.rows if r.stage == s) for s in asked)
         always |= HAS.weight | (IS_FP32.weight if variant.any_weight else 0)
         always |= IS_FP32.residual if variant.residual == "fp32" else 0
-        maybe = ROUND_BEFORE_WEIGHT | sum(STAGE_FLAGS[s] for s in asked) & FUSION_FLAGS
+        maybe = ROUND_SUM | ROUND_BEFORE_WEIGHT | sum(STAGE_FLAGS[s] for s in asked) & FUSION_FLAGS
         maybe &= ~(always if variant.any_weight else always | IS_FP32.post_weight)
         mixes = _mixes(always, maybe)
         # A row's scale would span its groups, and so take a second kernel.
