@@ -119,3 +119,8 @@ def symmetric_memory() -> SimpleNamespace:
     return SimpleNamespace(
         empty_strided=empty_strided, rendezvous=module.rendezvous, get_backend=module.get_backend
     )
+
+
+def inductor_pass_base() -> Any:
+    """Inductor caches a graph only if its custom passes have this base. It is slow to import."""
+    return import_module("torch._inductor.custom_graph_pass").CustomGraphPass
