@@ -24,8 +24,8 @@ LAYERS = [
     ["comm", "nn"],
     ["testing"],
     [""],
-    ["compat"],
-    ["cli"],
+    ["compat", "passes"],
+    ["cli", "engines"],
     ["__main__"],
 ]
 LEVELS = {entry: level for level, entries in enumerate(LAYERS) for entry in entries}
@@ -105,6 +105,15 @@ def test_drop_in_modules_run_everything_through_the_public_api():
         used = {name for name in IMPORTS[module] & FILES.keys() if entry_of(name) != "compat"}
         is_collective = "comm_ops" in module or module.endswith("iris")
         assert used <= allowed | (helpers if is_collective else set()), module
+
+
+@pytest.mark.parametrize(
+    ("entry", "allowed"),
+    [("passes", {"normfuse", "normfuse._torch"}), ("engines", {"normfuse", "normfuse.passes"})],
+)
+def test_the_pass_and_the_plug_ins_use_only_the_public_api(entry, allowed):
+    names = {name for m in FILES if entry_of(m) == entry for name in IMPORTS[m] & FILES.keys()}
+    assert {name for name in names if entry_of(name) != entry} == allowed
 
 
 def test_torchs_private_names_are_in_one_file():

@@ -107,6 +107,18 @@ install_normfuse() {
   echo "$extras $archs $sources" >$stamp
 }
 
+# vLLM and SGLang, less their compiled code, in a folder of their own: their pins are not ours.
+install_engines() {
+  local site=$PWD/.toolchains/engines wanted=tools/engines/requirements.txt
+  cmp -s $wanted "$site/requirements.txt" && return
+  say "Installing vLLM and SGLang into $site"
+  rm -rf "$site"
+  pip install -q --no-deps --only-binary :all: --no-compile --target "$site" -r $wanted || return 1
+  find "$site"/{vllm,sglang} -name '*.so' -delete
+  rm -f "$site/vllm/vllm-rs"
+  cp $wanted "$site"
+}
+
 # An object with no machine code in it, which the tests then load in place of the installed one.
 build_quick_object() {
   [[ -z $(local_gpus) ]] ||

@@ -1,0 +1,1 @@
+"""The plug-ins for serving engines. They run everything through the public API."""
