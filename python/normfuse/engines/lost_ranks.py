@@ -30,18 +30,16 @@ class EngineCommunicator(normfuse.Communicator):
         super().__init__(group, **options)
         self.group, self.is_starting = group, True
 
-    def _meet(self) -> None:
-        if not torch.compiler.is_compiling():
+    def _meet_if_starting(self) -> None:
+        if self.is_starting and not torch.compiler.is_compiling():
             torch.distributed.barrier(self.group)
 
     def all_reduce(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.is_starting:
-            self._meet()
+        self._meet_if_starting()
         return super().all_reduce(*args, **kwargs)
 
     def all_reduce_rms_norm(self, *args: Any, **kwargs: Any) -> Any:
-        if self.is_starting:
-            self._meet()
+        self._meet_if_starting()
         return super().all_reduce_rms_norm(*args, **kwargs)
 
 

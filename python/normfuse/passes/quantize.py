@@ -79,9 +79,10 @@ def join_quantizer(values: Node, by_result: dict[Node, Site]) -> None:
     if not is_tensor(values) or value(values).dtype != E4M3:
         return
     scaled, low, high = _bounds(cast_source(values))
-    if (low, high) != (-LARGEST, LARGEST) or not is_fp32(scaled) or not _quotient(scaled):
+    quotient = _quotient(scaled)
+    if (low, high) != (-LARGEST, LARGEST) or not is_fp32(scaled) or not quotient:
         return
-    groups, divisor = _quotient(scaled)
+    groups, divisor = quotient
     y = before_reshapes(groups)
     site = by_result.get(y)
     if site is None or site.form.scale or not is_tensor(divisor):

@@ -40,9 +40,11 @@ class SglangNorm(Norm):
         return super().__str__() + (" + FP8" if self._scale(None) is not None else "")
 
     def _scale(self, linear: Module | None) -> Tensor | None:
-        if self.quantizes and linear is None:
-            linear = self.module._quant_linear
-        return _fp8_static_input_scale(linear) if self.quantizes and linear is not None else None
+        if not self.quantizes:
+            return None
+        linear = self.module._quant_linear if linear is None else linear
+        scale: Tensor | None = _fp8_static_input_scale(linear)
+        return scale
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None,
