@@ -15,7 +15,7 @@ from decode_step import BATCHES, COMMON, MODELS, randomise
 
 from normfuse.passes import FuseNorms
 
-CACHED, TURNS = 64, 41
+CACHED, TURNS = 64, 41  # each turn adds a token to the cache
 
 
 def captured(step: Callable[[], torch.Tensor]) -> tuple[torch.cuda.CUDAGraph, torch.Tensor]:
@@ -57,7 +57,9 @@ def main() -> None:
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
     randomise(model)
     fuse = FuseNorms()
-    sides = [captured(decoder(model, args.batch, options)) for options in (None, fuse.options)]
+    # These own the caches, which a CUDA graph uses but does not keep alive.
+    steps = [decoder(model, args.batch, options) for options in (None, fuse.options)]
+    sides = [captured(step) for step in steps]
     turns = [[microseconds(graph) for graph, _ in sides] for _ in range(TURNS)]
     stock, ours = map(statistics.median, zip(*turns, strict=True))
     wanted, found = (logits.float() for _, logits in sides)
