@@ -164,14 +164,15 @@ def test_bad_input_is_named_while_tracing():
         torch.compile(rms_norm, backend="eager")(x, weight.requires_grad_(), out=x)
 
 
-def test_eager_inference_avoids_the_dispatcher():
+def test_an_eager_call_avoids_the_dispatcher():
     def operators(*tensors):
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             add_rms_norm(*tensors)
         return {event.name for event in profile.events() if event.name.startswith("normfuse::")}
 
     tensors = inputs(5, "cpu", needs_gradient=True)
-    assert operators(*tensors) == {"normfuse::norm"}
+    assert operators(torch.nn.Parameter(tensors[0]), *tensors[1:]) == {"normfuse::norm"}
+    assert not operators(*tensors)
     assert not operators(*inputs(5, "cpu"))
     with torch.no_grad():
         assert not operators(*tensors)

@@ -35,6 +35,12 @@ _forward_ad: Any = forward_ad
 if _private("autograd.forward_ad._current_level", None) is None:
     _forward_ad = SimpleNamespace(_current_level=0)
 
+# Is this inside torch.func.grad, vmap or the like? Their tensors have no data.
+is_transforming = _private("_C._are_functorch_transforms_active", lambda: False)
+# With both, an operator can record its own gradient, in half the time and under torch.func too.
+below_autograd = _private("_C._AutoDispatchBelowAutograd", None)
+one_level_of_autograd = _private("_functorch.utils.enable_single_level_autograd_function", None)
+
 # The kernels write behind torch's back. Autograd needs to hear of it, to protect saved tensors.
 mark_written = _private("_C._increment_version", torch.autograd.graph.increment_version)
 
@@ -96,12 +102,40 @@ def needs_operator(
         or _dispatch_modes() > 0
         or _is_jit_tracing()
         or _forward_ad._current_level >= 0
+        or is_transforming()
     )
 
 
+def needs_only_autograd(x: Any, residual: Any, weight: Any) -> bool:
+    """Of a call that `needs_operator`: is its gradient the only reason?"""
+    return not (
+        is_compiling()
+        or type(x) is not Tensor
+        or x.is_nested
+        or _any_unusual(x, residual, weight)
+        or _dispatch_modes() > 0
+        or _is_jit_tracing()
+        or _forward_ad._current_level >= 0
+        or is_transforming()
+    )
+
+
+def intercept(operator: Any, wrap: Callable[[Any], Any]) -> None:
+    """Have Python's calls of an operator go to wrap(the dispatcher). Compiled code's are such.
+
+    This changes the operator's hash, so it must come before any other use.
+    """
+    if _private("ops.aten.abs.default._op", None):
+        operator._op = wrap(operator._op)
+
+
+has_function_mode = _private("_C._is_torch_function_mode_enabled", lambda: True)
+
+
 def has_tangent(tensors: list[Tensor]) -> bool:
-    return _forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors
+    """Under torch.func one may hide at any level, so there forward mode alone counts."""
+    return _forward_ad._current_level >= 0 and (
+        is_transforming() or any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
     )
 
 
@@ -119,6 +153,20 @@ def symmetric_memory() -> SimpleNamespace:
     return SimpleNamespace(
         empty_strided=empty_strided, rendezvous=module.rendezvous, get_backend=module.get_backend
     )
+
+
+JOINT_PASSES = "torch._inductor.fx_passes.joint_graph"
+
+
+def rewrite_in_inductor(operator: Any, rewrite: Callable[[Any], None]) -> None:
+    """Inductor will call `rewrite` on each node of the operator, before it splits off the backward
+    pass. The public hooks are options of each `torch.compile`, and belong to the user."""
+    matcher = _private("_inductor.pattern_matcher", None)
+    passes = _private("_inductor.fx_passes.joint_graph.pass_patterns", None)
+    if matcher and passes:
+        pattern = matcher.CallFunctionVarArgs(operator)
+        register = matcher.register_graph_pattern(pattern, pass_dict=passes[0])
+        register(lambda match, *_, **__: rewrite(match.output_node()))
 
 
 def inductor_pass_base() -> Any:

@@ -131,7 +131,7 @@ def operator_calls():
     heads = q.requires_grad_(), k.requires_grad_()
     gate = 0.1, 1.0, 1.0, 0, True, False, 64
     return {
-        "sandwich_norm": (x, r, v, w, scale, 0.1, 0.2, 1.0, 1.0, 0, True),
+        "sandwich_norm": (x, r, v, w, scale, 0.1, 0.2, 0.5, 1.0, 1.0, 0, True),
         "gated_norm": (x, r, w, *gate),
         "gated_norm_backward": (
             *(tensor.detach() for tensor in (x, x, r, w)),

@@ -1,7 +1,9 @@
 """Run a call now, on real tensors, with no autograd and no dispatcher."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,6 +19,9 @@ from normfuse.spec.constants import MAX_LAUNCH_ROWS
 from normfuse.spec.operands import BACKWARD
 
 MAX_PARTIAL_ELEMENTS = 1 << 25
+_PARTIALS = Backward._fields.index("partials")
+_ROWS = "d_out", *(row.name for row in BACKWARD.tensors if row.shape == "rows")
+_by_row = attrgetter(*_ROWS, "rstd")
 
 
 def new_like(tensor: Tensor) -> Tensor:
@@ -59,17 +64,23 @@ def _folded(tensor: Tensor | None, columns: int) -> Tensor | None:
     return None if tensor is None else tensor.flatten(0, -2 - columns)
 
 
+@lru_cache(256)
+def _partials_shape(device: torch.device, shape: torch.Size) -> tuple[int, int]:
+    rows, width = prod(shape[:-1]), shape[-1]
+    programs = devices.sm_count(device) * kernels.MAX_PROGRAMS_PER_SM
+    most_launches = 2 * rows // MAX_LAUNCH_ROWS + 1  # each needs a row of its own
+    return max(min(rows, programs, MAX_PARTIAL_ELEMENTS // max(width, 1)), most_launches), width
+
+
 def run_backward(b: Backward) -> None:
     """Run the backward pass, with the scratch space that the weight's gradient needs."""
-    if b.d_out.dim() > 3:
+    d_out, device = b.d_out, b.d_out.device
+    if d_out.ndim > 3 and not all([t is None or t.is_contiguous() for t in _by_row(b)]):
         checks.check_backward(b)
-        tensors = "d_out", *(row.name for row in BACKWARD.tensors if row.shape == "rows")
-        folded: dict[str, Any] = {name: _folded(getattr(b, name), 1) for name in tensors}
+        folded: dict[str, Any] = {name: _folded(getattr(b, name), 1) for name in _ROWS}
         b = b._replace(rstd=_folded(b.rstd, 0), **folded)
+    arguments = backward_to_ffi(b)
     if b.d_weight is not None:
-        rows, width = prod(b.d_out.shape[:-1]), b.d_out.shape[-1]
-        programs = devices.sm_count(b.d_out.device) * kernels.MAX_PROGRAMS_PER_SM
-        most_launches = 2 * rows // MAX_LAUNCH_ROWS + 1  # each needs a row of its own
-        shares = max(min(rows, programs, MAX_PARTIAL_ELEMENTS // max(width, 1)), most_launches)
-        b = b._replace(partials=b.d_out.new_empty((shares, width), dtype=torch.float32))
-    BACKENDS[b.d_out.device].backward(*backward_to_ffi(b))
+        shape = _partials_shape(device, d_out.shape)
+        arguments[_PARTIALS] = d_out.new_empty(shape, dtype=torch.float32)
+    BACKENDS[device].backward(*arguments)

@@ -172,14 +172,26 @@ def _slope(b: Backward) -> Tensor:
     return _activation(b) * _logistic(-z) + (0 if b.sigmoid else _logistic(z))
 
 
-def backward(b: Backward) -> None:
+def _as_normalized(b: Backward) -> tuple[Tensor, Tensor, Tensor]:
+    """By group: the gradient that reaches the weighted norm, each rsqrt, and the bare norm."""
     x, d_out = b.saved.float() * b.saved_scale, b.d_out.float()
     gates_after = b.gate is not None and not b.gate_first
     u = stage_group(x * _activation(b) if b.gate_first else x, b)
     dy = stage_group(d_out * _activation(b) if gates_after else d_out, b)
-    weight = None if b.weight is None else stage_group(b.weight, b)
     rstd = _inverse_rms(u, b.eps) if b.rstd is None else b.rstd[..., None, None]
-    z = u * rstd
+    return dy, rstd, u * rstd
+
+
+def weight_gradients(b: Backward) -> Tensor:
+    """One for each index of the first dimension."""
+    dy, _, z = _as_normalized(b)
+    terms = (dy * z).reshape(len(z), z.shape[1:].numel() // b.weight.numel(), b.weight.numel())
+    return terms.sum(1).to(b.weight.dtype)
+
+
+def backward(b: Backward) -> None:
+    dy, rstd, z = _as_normalized(b)
+    weight = None if b.weight is None else stage_group(b.weight, b)
     if b.d_weight is not None and weight is not None:
         b.d_weight.copy_((dy * z).sum_to_size(weight.shape).flatten())
     if b.d_x is None and b.d_residual is None and b.d_gate is None:
@@ -190,7 +202,8 @@ def backward(b: Backward) -> None:
         du = du + b.d_residual_out
     if b.d_gate is not None:
         y = _weighted(z, weight, b.weight_offset).flatten(-2)
-        b.d_gate.copy_((du * x if b.gate_first else d_out * y) * _slope(b))
+        x = b.saved.float() * b.saved_scale
+        b.d_gate.copy_((du * x if b.gate_first else b.d_out * y) * _slope(b))
     if b.d_x is not None:
         b.d_x.copy_((du * _activation(b) if b.gate_first else du) * b.multiplier)
     if b.d_residual is not None:

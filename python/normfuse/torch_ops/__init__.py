@@ -1,1 +1,5 @@
-"""What torch sees of normfuse: its operators, and their gradients."""
+"""The torch.library operators, and what autograd, vmap, DTensor and Inductor know of them."""
+
+from normfuse.torch_ops import batching, folding, sharding
+
+__all__ = ["batching", "folding", "sharding"]

@@ -12,6 +12,7 @@ from torch import Tensor
 from normfuse.runtime.request import Norm
 from normfuse.spec import constants, flags
 from normfuse.torch_ops import library
+from normfuse.torch_ops.registry import register_gradients
 
 
 class Forward(NamedTuple):
@@ -119,13 +120,9 @@ def refuse_second_derivative(*_: Any) -> None:
     raise RuntimeError("normfuse has no second derivatives")
 
 
-def register(operator: Any, backward: Any, save: Any = None) -> None:
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=library.LIBRARY)
-
-
-register(library.norm, _norm_gradients, _save_norm)
-register(library.dual_norm, _dual_gradients, _save_dual)
-register(library.norm_backward, refuse_second_derivative)
+register_gradients(library.norm, _norm_gradients, _save_norm)
+register_gradients(library.dual_norm, _dual_gradients, _save_dual)
+register_gradients(library.norm_backward, refuse_second_derivative)
 
 
 def differentiable(

@@ -13,31 +13,29 @@ from normfuse.runtime.request import Backward, Norm, Request
 from normfuse.spec import constants
 from normfuse.spec.flags import PASS_THROUGH, PDL
 from normfuse.torch_ops import autograd, library
+from normfuse.torch_ops.library import new
+from normfuse.torch_ops.registry import define, register_gradients
 from normfuse.torch_ops.schemas import HINT
 
-STAGES = "post_norm", "scale", "group", "gate", "rotate"
+STAGES: tuple[str, ...] = "post_norm", "scale", "group", "gate", "rotate"
 Gradients = tuple[Tensor | None, ...]
 
 
 def _define(schema: str, body: Any) -> Any:
-    return library.define(
-        schema, partial(body, eager.run_norms), partial(body, library.check_fakes)
-    )
-
-
-def _new(like: Tensor) -> Tensor:
-    return like.new_empty(like.shape)
+    return define(schema, partial(body, eager.run_norms), partial(body, library.check_fakes))
 
 
 def _sandwich(
     run: Any, x: Tensor, residual: Tensor, post_weight: Tensor, weight: Tensor | None,
-    residual_scale: Tensor | None, eps: float, post_eps: float, residual_multiplier: float,
-    weight_offset: float, flags: int, normalizes: bool, prefetch: Tensor | None = None,
+    residual_scale: Tensor | None, eps: float, post_eps: float, multiplier: float,
+    residual_multiplier: float, weight_offset: float, flags: int, normalizes: bool,
+    prefetch: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     r = Request(
-        residual, weight, _new(x) if normalizes else None, _new(residual), eps=eps,
+        residual, weight, new(x) if normalizes else None, new(residual), eps=eps,
         weight_offset=weight_offset, flags=flags, post_weight=post_weight, post_eps=post_eps,
-        residual_scale=residual_scale, residual_multiplier=residual_multiplier,
+        multiplier=multiplier, residual_scale=residual_scale,
+        residual_multiplier=residual_multiplier,
     )  # fmt: skip
     run((x, r), prefetch=prefetch)
     return library.or_empty(x, r.out, r.residual_out)
@@ -45,8 +43,9 @@ def _sandwich(
 
 sandwich_norm = _define(
     "sandwich_norm(Tensor x, Tensor residual, Tensor post_weight, Tensor? weight, "
-    "Tensor? residual_scale, float eps, float post_eps, float residual_multiplier, "
-    f"float weight_offset, int flags, bool normalizes, {HINT}) -> (Tensor, Tensor)",
+    "Tensor? residual_scale, float eps, float post_eps, float multiplier, "
+    "float residual_multiplier, float weight_offset, int flags, bool normalizes, "
+    f"{HINT}) -> (Tensor, Tensor)",
     _sandwich,
 )
 
@@ -65,7 +64,7 @@ def _save_sandwich(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 
 def _sandwich_gradients(ctx: Any, d_out: Tensor | None, d_total: Tensor | None) -> Gradients:
     x, residual, post_weight, weight, scale, total = ctx.saved_tensors
-    eps, post_eps, multiplier, offset, flags = ctx.scalars
+    eps, post_eps, x_multiplier, multiplier, offset, flags = ctx.scalars
     needs_x, needs_residual, needs_post_weight, needs_weight, needs_scale = ctx.needs_input_grad[:5]
     second = autograd.Forward(x.dtype, True, eps, 1.0, offset, bool(flags & PDL))
     d_x = d_post_weight = d_weight = d_scale = None
@@ -75,7 +74,7 @@ def _sandwich_gradients(ctx: Any, d_out: Tensor | None, d_total: Tensor | None) 
             second, total, weight, None, d_out, d_total, needs
         )
     if d_total is not None and needs_scale:
-        unscaled = None, None, eps, post_eps, 1.0, offset, flags, False
+        unscaled = None, None, eps, post_eps, x_multiplier, 1.0, offset, flags, False
         _, before = sandwich_norm(x, residual, post_weight, *unscaled)
         d_scale = ((d_total.float() * before).sum() * multiplier).to(scale.dtype).view(scale.shape)
     if d_total is not None and scale is not None:
@@ -84,11 +83,12 @@ def _sandwich_gradients(ctx: Any, d_out: Tensor | None, d_total: Tensor | None) 
         d_total = d_total * multiplier
     if d_total is not None and (needs_x or needs_post_weight):
         first = second._replace(has_residual=False, eps=post_eps)
+        d_first = d_total if x_multiplier == 1 else d_total * x_multiplier
         d_x, _, d_post_weight = autograd.gradients(
-            first, x, post_weight, None, d_total.to(x.dtype), None,
+            first, x, post_weight, None, d_first.to(x.dtype), None,
             (needs_x, False, needs_post_weight),
         )  # fmt: skip
-    return d_x, d_total if needs_residual else None, d_post_weight, d_weight, d_scale, *[None] * 7
+    return d_x, d_total if needs_residual else None, d_post_weight, d_weight, d_scale, *[None] * 8
 
 
 def _gated(
@@ -96,7 +96,7 @@ def _gated(
     weight_offset: float, flags: int, gate_first: bool, sigmoid: bool, group_size: int,
     prefetch: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    y = _new(x)
+    y = new(x)
     r = Request(
         None, weight, y, eps=eps, multiplier=multiplier, weight_offset=weight_offset, flags=flags,
         gate=gate, gate_first=gate_first, sigmoid=sigmoid, group_size=group_size,
@@ -111,7 +111,7 @@ def _gated_backward(
     group_size: int, wanted: int,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     d_x, d_gate, d_weight = (
-        _new(like) if wanted & bit and like is not None else None
+        new(like) if wanted & bit and like is not None else None
         for bit, like in zip(_WANTS, (x, gate, weight), strict=True)
     )
     b = Backward(
@@ -129,7 +129,7 @@ _GATED = (
     "int flags, bool gate_first, bool sigmoid, int group_size"
 )
 gated_norm = _define(f"gated_norm({_GATED}, {HINT}) -> Tensor", _gated)
-gated_norm_backward = library.define(
+gated_norm_backward = define(
     f"gated_norm_backward(Tensor d_out, {_GATED}, int wanted) -> (Tensor, Tensor, Tensor)",
     partial(_gated_backward, eager.run_backward),
     partial(_gated_backward, library.check_fake_backward),
@@ -154,10 +154,10 @@ def _rope(
     flags: int, interleaved: bool, prefetch: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     first = Request(
-        None, q_weight, _new(q), eps=eps, weight_offset=weight_offset, flags=flags,
+        None, q_weight, new(q), eps=eps, weight_offset=weight_offset, flags=flags,
         cos_sin=cos_sin, positions=positions, axes=axes, interleaved=interleaved,
     )  # fmt: skip
-    second = first._replace(weight=k_weight, out=_new(k))
+    second = first._replace(weight=k_weight, out=new(k))
     run((q, first), (k, second), prefetch=prefetch)
     return first.out, second.out
 
@@ -178,7 +178,7 @@ def _rotate_back(
         flags=PASS_THROUGH | flags & PDL, cos_sin=cos_sin, positions=positions, axes=axes,
         interleaved=interleaved, rotate_back=True,
     )  # fmt: skip
-    turned = _new(d_out1), None if d_out2 is None else _new(d_out2)
+    turned = new(d_out1), None if d_out2 is None else new(d_out2)
     pairs = zip((d_out1, d_out2), turned, strict=True)
     run(*((d_out, back._replace(out=out)) for d_out, out in pairs if d_out is not None))
     return library.or_empty(d_out1, *turned)
@@ -221,11 +221,11 @@ def _rope_gradients(ctx: Any, *incoming: Tensor | None) -> Gradients:
     return tuple(results)
 
 
-autograd.register(sandwich_norm, _sandwich_gradients, _save_sandwich)
-autograd.register(gated_norm, _gated_gradients, _save_gated)
-autograd.register(gated_norm_backward, autograd.refuse_second_derivative)
-autograd.register(rotate_back, autograd.refuse_second_derivative)
-autograd.register(qk_norm_rope, _rope_gradients, _save_rope)
+register_gradients(sandwich_norm, _sandwich_gradients, _save_sandwich)
+register_gradients(gated_norm, _gated_gradients, _save_gated)
+register_gradients(gated_norm_backward, autograd.refuse_second_derivative)
+register_gradients(rotate_back, autograd.refuse_second_derivative)
+register_gradients(qk_norm_rope, _rope_gradients, _save_rope)
 
 
 def differentiable(
@@ -234,9 +234,9 @@ def differentiable(
     """Each norm's (y, residual_out), new, or None if the call is none of these fusions."""
     (x, r), (x2, r2) = norms[0], norms[-1]
     if r.post_weight is not None:
-        scalars = r.eps, r.post_eps, r.residual_multiplier, r.weight_offset, r.flags, wants_y
+        scalars = r.eps, r.post_eps, r.multiplier, r.residual_multiplier, r.weight_offset, r.flags
         operands = x, r.residual, r.post_weight, r.weight, r.residual_scale
-        return [sandwich_norm(*operands, *scalars, prefetch)]
+        return [sandwich_norm(*operands, *scalars, wants_y, prefetch)]
     if r.gate is not None or r.group_size:
         options = r.weight_offset, r.flags, r.gate_first, r.sigmoid, r.group_size, prefetch
         return [(gated_norm(x, r.gate, r.weight, r.eps, r.multiplier, *options), None)]

@@ -10,24 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse._torch import has_tangent, needs_operator
+from normfuse._torch import is_transforming, mark_written, needs_operator
 from normfuse.runtime import checks, eager
 from normfuse.runtime.expect import expect_tensor
-from normfuse.runtime.hints import for_operator
-from normfuse.runtime.operands import read_operands, read_tensor
-from normfuse.runtime.request import Backward, Norm, Request, suffixes, tensors_of
+from normfuse.runtime.hints import for_operator, hint_tail
+from normfuse.runtime.operands import read_operands
+from normfuse.runtime.request import Backward, Norm, Request, from_ffi, suffixes, tensors_of
 from normfuse.spec import constants
 from normfuse.spec.operands import FORWARD
 from normfuse.torch_ops import schemas
-
-LIBRARY = torch.library.Library("normfuse", "DEF")
-_HAVE_DATA = {Tensor, torch.nn.Parameter}
+from normfuse.torch_ops.registry import define, refuse_tangents
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
     given = [tensor for tensor in tensors if tensor is not None]
-    if has_tangent(given):
-        raise NotImplementedError("normfuse has no forward-mode derivatives")
+    refuse_tangents(given)
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given)
 
 
@@ -47,43 +44,9 @@ def refuse_gradients(what: str, *tensors: Tensor | None) -> None:
         )
 
 
-def _on_plain_memory(schema: str, real: Any) -> Any:
-    """`real`, given only tensors whose memory holds their values, which is all that DLPack sees."""
-    parameters = schemas.parameters(schema)
-    hint_at = next((i for i, (name, _) in enumerate(parameters) if name == "prefetch"), None)
-
-    def plain(index: int, arguments: Sequence[Any]) -> Tensor:
-        tensor: Tensor = arguments[index]
-        name, is_written = parameters[index]
-        if not any(
-            isinstance(value, Tensor) and other.endswith("2")
-            for (other, _), value in zip(parameters, arguments, strict=False)
-        ):
-            name = name.removesuffix("1")  # a collective with one request
-        read_tensor(name, tensor, is_real=True)
-        if is_written and tensor.is_neg():
-            raise ValueError(
-                f"{name} is a lazily negated view, such as z.conj().imag, but an output cannot be"
-            )
-        return tensor.resolve_neg()
-
-    def kernel(*arguments: Any, **hint: Tensor | None) -> Any:
-        given = list(arguments)
-        for index, value in enumerate(arguments[:hint_at]):
-            if isinstance(value, Tensor) and (type(value) not in _HAVE_DATA or value.is_neg()):
-                given[index] = plain(index, arguments)
-        return real(*given, **hint)
-
-    return kernel
-
-
-def define(schema: str, real: Any, fake: Any) -> Any:
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    LIBRARY.impl(name, _on_plain_memory(schema, real), "CompositeExplicitAutograd")
-    # torch's own handling takes an operator that writes a tensor to return it, which ours do not.
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")
-    torch.library.register_fake(f"normfuse::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.normfuse, name).default
+def refuse_transforms(what: str) -> None:
+    if is_transforming():
+        raise NotImplementedError(f"{what} don't support torch.func's transforms")
 
 
 def check_fakes(*norms: Norm, prefetch: Tensor | None = None) -> None:
@@ -99,29 +62,44 @@ def check_fake_backward(b: Backward) -> None:
     checks.check_backward(b, is_real=False)
 
 
-def _into(run: Any, count: int) -> Any:
-    step, tail = 1 + schemas.REQUEST_ARGUMENTS, schemas.NORM if count == 1 else schemas.DUAL
+def _check_flat_fakes(arguments: Sequence[Any], norms: int = 1) -> None:
+    check_fakes(*from_ffi(arguments, norms))
+
+
+def _into(run: Any, tail: schemas.Tail, *suffixes: str) -> Any:
+    step, spell_tail = 1 + schemas.REQUEST_ARGUMENTS, schemas.tail_speller(tail, *suffixes)
+    count, is_real = len(suffixes), run is eager.run_flat
 
     def kernel(*flat: Any, prefetch: Tensor | None = None) -> None:
-        fixed = [flat[start + 1 : start + step] for start in range(0, count * step, step)]
-        requests = schemas.requests_from(fixed, tail, flat[count * step :])
-        norms = [(flat[index * step], request) for index, request in enumerate(requests)]
-        run(*norms, prefetch=prefetch)
+        fields, written = schemas.spell(flat[1:step])
+        arguments = (flat[0], *fields)
+        if count == 2:
+            fields, more = schemas.spell(flat[step + 1 : 2 * step])
+            arguments, written = (*arguments, flat[step], *fields), written + more
+        arguments += spell_tail(flat[count * step :])
+        if is_real and prefetch is not None:
+            arguments += hint_tail(prefetch, flat[0])
+        run(arguments, count)
+        if is_real:
+            mark_written(written)
 
     return kernel
 
 
-def _with_new_outputs(x: Tensor, request: Request, save_rstd: bool) -> Norm:
-    residual = request.residual
-    return x, request._replace(
-        out=x.new_empty(x.shape),
-        residual_out=None if residual is None else residual.new_empty(residual.shape),
-        rstd=x.new_empty(x.shape[:-1], dtype=torch.float32) if save_rstd else None,
-    )
+def new(like: Tensor) -> Tensor:
+    return torch.empty_like(like, memory_format=torch.contiguous_format)
+
+
+def _with_new_outputs(x: Tensor, request: Request, save_rstd: bool) -> Request:
+    return request._replace(out=new(x), rstd=new_rstd(x) if save_rstd else None)
+
+
+def new_rstd(x: Tensor) -> Tensor:
+    return x.new_empty(tuple(x.shape)[:-1], dtype=torch.float32)  # torch reads a tuple faster
 
 
 def or_empty(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-    return tuple(like.new_empty(0) if tensor is None else tensor for tensor in tensors)
+    return tuple([like.new_empty(0) if tensor is None else tensor for tensor in tensors])
 
 
 def _norm(run: Any) -> Any:
@@ -136,13 +114,12 @@ def _norm(run: Any) -> Any:
         save_rstd: bool,
         prefetch: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        request = Request(
-            residual, weight, eps=eps, multiplier=multiplier, weight_offset=weight_offset,
-            flags=flags,
-        )  # fmt: skip
-        x, r = _with_new_outputs(x, request, save_rstd)
-        run((x, r), prefetch=prefetch)
-        return or_empty(x, r.out, r.residual_out, r.rstd)
+        y, total = new(x), None if residual is None else new(residual)
+        rstd = new_rstd(x) if save_rstd else None
+        hint = () if prefetch is None or run is not eager.run_flat else hint_tail(prefetch, x)
+        run((x, residual, weight, y, total, rstd, None, None,
+             eps, multiplier, weight_offset, 1.0, flags, *hint))  # fmt: skip
+        return or_empty(x, y, total, rstd)
 
     return kernel
 
@@ -162,8 +139,8 @@ def _dual_norm(run: Any) -> Any:
         prefetch: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         shared = Request(weight_offset=weight_offset, flags=flags)
-        _, r1 = _with_new_outputs(x1, shared._replace(weight=weight1, eps=eps1), save_rstd1)
-        _, r2 = _with_new_outputs(x2, shared._replace(weight=weight2, eps=eps2), save_rstd2)
+        r1 = _with_new_outputs(x1, shared._replace(weight=weight1, eps=eps1), save_rstd1)
+        r2 = _with_new_outputs(x2, shared._replace(weight=weight2, eps=eps2), save_rstd2)
         run((x1, r1), (x2, r2), prefetch=prefetch)
         return or_empty(x1, r1.out, r2.out, r1.rstd, r2.rstd)
 
@@ -184,18 +161,12 @@ def _norm_backward(run: Any) -> Any:
         pdl: bool,
         wanted: int,
     ) -> tuple[Tensor, ...]:
-        likes = {
-            constants.WANT_X: d_out,
-            constants.WANT_RESIDUAL: saved,
-            constants.WANT_WEIGHT: weight,
-        }
-        outputs = [
-            like.new_empty(like.shape) if wanted & bit and like is not None else None
-            for bit, like in likes.items()
-        ]
-        inputs = d_out, d_residual_out, saved, weight, rstd
-        run(Backward(*inputs, *outputs, None, eps, multiplier, weight_offset, saved_scale, pdl))
-        return or_empty(d_out, *outputs)
+        d_x = new(d_out) if wanted & constants.WANT_X else None
+        d_residual = new(saved) if wanted & constants.WANT_RESIDUAL else None
+        d_weight = new(weight) if wanted & constants.WANT_WEIGHT and weight is not None else None
+        run(Backward(d_out, d_residual_out, saved, weight, rstd, d_x, d_residual, d_weight, None,
+                     eps, multiplier, weight_offset, saved_scale, pdl))  # fmt: skip
+        return or_empty(d_out, d_x, d_residual, d_weight)
 
     return kernel
 
@@ -203,8 +174,8 @@ def _norm_backward(run: Any) -> Any:
 norm = define(
     "norm(Tensor x, Tensor? residual, Tensor? weight, float eps, float multiplier, "
     f"float weight_offset, int flags, bool save_rstd, {schemas.HINT}) -> (Tensor, Tensor, Tensor)",
-    _norm(eager.run_norms),
-    _norm(check_fakes),
+    _norm(eager.run_flat),
+    _norm(_check_flat_fakes),
 )
 dual_norm = define(
     "dual_norm(Tensor x1, Tensor? weight1, Tensor x2, Tensor? weight2, float eps1, float eps2, "
@@ -223,14 +194,14 @@ norm_backward = define(
 norm_into = define(
     f"norm_into(Tensor x, {schemas.request('')}{schemas.declared(schemas.NORM, '')}"
     f"{schemas.HINT_AFTER_TAIL}) -> ()",
-    _into(eager.run_norms, 1),
-    _into(check_fakes, 1),
+    _into(eager.run_flat, schemas.NORM, ""),
+    _into(_check_flat_fakes, schemas.NORM, ""),
 )
 dual_norm_into = define(
     f"dual_norm_into(Tensor x1, {schemas.request('1')}, Tensor x2, {schemas.request('2')}"
     f"{schemas.declared(schemas.DUAL, '1', '2')}{schemas.HINT_AFTER_TAIL}) -> ()",
-    _into(eager.run_norms, 2),
-    _into(check_fakes, 2),
+    _into(eager.run_flat, schemas.DUAL, "1", "2"),
+    _into(_check_flat_fakes, schemas.DUAL, "1", "2"),
 )
 
 
@@ -242,6 +213,7 @@ def run_into(what: str, *norms: Norm, prefetch: Tensor | None = None) -> None:
         return
     checked = typed(norms)
     refuse_gradients(what, *tensors)
+    refuse_transforms(what)
     operator, tail = (
         (norm_into, schemas.NORM) if len(norms) == 1 else (dual_norm_into, schemas.DUAL)
     )

@@ -5,11 +5,13 @@ operator's, with a default. An operator may have only 64 arguments, so each list
 that it takes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from normfuse.runtime.request import POSITIONAL, Request, computes_scales
+from normfuse.spec.formats import COMPUTED_SCALE_FLAGS
 from normfuse.spec.operands import FORWARD
 from normfuse.spec.table import Function, Scalar, Tensor
 
@@ -59,10 +61,18 @@ def declared(tail: Tail, *suffixes: str) -> str:
     return "".join(f", {_argument(rows[name], suffixes[index])}" for name, index in tail)
 
 
-def parameters(schema: str) -> list[tuple[str, bool]]:
-    """The name of each of an operator's parameters, and whether it is written."""
+class Parameter(NamedTuple):
+    name: str
+    is_tensor: bool
+    is_written: bool
+
+
+def parameters(schema: str) -> list[Parameter]:
     declarations = schema[schema.index("(") + 1 : schema.index(") ->")].split(", ")
-    return [(one.split()[-1].partition("=")[0], "!" in one) for one in declarations]
+    return [
+        Parameter(one.split()[-1].partition("=")[0], one.startswith("Tensor"), "!" in one)
+        for one in declarations
+    ]
 
 
 def arguments(r: Request) -> tuple[Any, ...]:
@@ -73,6 +83,36 @@ def arguments(r: Request) -> tuple[Any, ...]:
 
 def tail_arguments(tail: Tail, *requests: Request) -> list[Any]:
     return [getattr(requests[index], name) for name, index in tail]
+
+
+_SCALES = Request._fields.index("scales")
+_outputs = itemgetter(*(Request._fields.index(r.name) for r in FORWARD.tensors if r.written))
+
+
+def spell(given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any]]:
+    """From a request's `arguments` straight to the FFI's, and the tensors that it writes."""
+    fields, scale = given[:POSITIONAL], given[POSITIONAL]
+    written = [tensor for tensor in _outputs(fields) if tensor is not None]
+    if scale is not None:
+        return (*fields[:_SCALES], scale, *fields[_SCALES + 1 :]), written
+    if fields[_SCALES] is not None and fields[-1] & COMPUTED_SCALE_FLAGS:
+        written.append(fields[_SCALES])
+    return fields, written
+
+
+def tail_speller(tail: Tail, *suffixes: str) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """A function from an operator's tail to the FFI's, which names only what is given."""
+    defaults = Request._field_defaults
+    rows = [(name + suffixes[index], defaults[name]) for name, index in tail]
+
+    def spell_tail(given: Sequence[Any]) -> tuple[Any, ...]:
+        named: tuple[Any, ...] = ()
+        for (name, default), value in zip(rows, given, strict=False):
+            if value is not default and (default is None or value != default):
+                named += name, value
+        return named
+
+    return spell_tail
 
 
 def requests_from(
