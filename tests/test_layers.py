@@ -90,7 +90,7 @@ def test_the_spec_is_plain_data():
 
 def test_the_root_holds_only_what_users_import():
     files = {path.stem for path in PACKAGE.glob("*.py") if not path.stem.startswith("_")}
-    assert files == {"nn", "testing"}
+    assert files == {"testing"}
 
 
 def test_drop_in_modules_run_everything_through_the_public_api():

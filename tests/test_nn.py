@@ -2,14 +2,18 @@
 
 import copy
 import importlib
+import inspect
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 
 from normfuse import nn
+from normfuse.cli import main
 from oracle import DTYPES, assert_accurate, assert_norm, assert_same_bits, norm, randn
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -94,17 +98,11 @@ def test_bad_input():
 
 
 def test_the_report_says_what_was_left_and_why():
-    class Custom(torch.nn.RMSNorm):
-        pass
-
     class LlamaRMSNorm(torch.nn.Module):
         """Only the name is Hugging Face's."""
 
-    shared, hooked = torch.nn.RMSNorm((2, 4), 0.5).eval(), torch.nn.RMSNorm(8)
-    hooked.register_forward_hook(lambda *_: None)
+    shared = torch.nn.RMSNorm((2, 4), 0.5).eval()
     reasons = {
-        hooked: "hooks",
-        Custom(8): "arithmetic of Custom",
         LlamaRMSNorm(): "arithmetic of LlamaRMSNorm",
         torch.nn.LayerNorm(8): "arithmetic of LayerNorm",
         torch.nn.RMSNorm(8, dtype=torch.float64): "float64",
@@ -112,17 +110,22 @@ def test_the_report_says_what_was_left_and_why():
     }
     bare = torch.nn.RMSNorm(8, elementwise_affine=False)
     model = torch.nn.Sequential(*reasons, shared, shared, bare, torch.nn.Linear(8, 8))
-    report = nn.swap_norms(model, memory_efficient=True)
-    assert report.swapped == dict.fromkeys("678", "RMSNorm") and "swapped 3 RMSNorm" in str(report)
+    weight, report = shared.weight, nn.swap_norms(model, memory_efficient=True)
+    assert report.swapped == dict.fromkeys("456", "RMSNorm") and "swapped 3 RMSNorm" in str(report)
     for index, ((module, cause), reason) in enumerate(
         zip(reasons.items(), report.left.values(), strict=True)
     ):
         assert model[index] is module and cause in reason and reason in str(report)
-    new = model[6]
-    assert new is model[7] and new.weight is shared.weight and model[8].weight is None
+    new = model[4]
+    assert new is model[5] and new.weight is weight and model[6].weight is None
     assert (new.eps, new.normalized_shape, new.training) == (0.5, (2, 4), False)
-    assert new.memory_efficient
-    assert "no parent" in nn.swap_norms(shared).left[""]
+    assert isinstance(new, nn.RMSNorm) and new.memory_efficient
+
+
+def test_the_report_has_a_line_for_each_reason():
+    report = nn.swap_norms(torch.nn.Sequential(*(torch.nn.LayerNorm(8) for _ in range(200))))
+    (line,) = str(report).splitlines()
+    assert len(report.left) == 200 and line.startswith("left 0 and 199 more: the arithmetic of")
 
 
 def test_importing_normfuse_imports_neither_transformers_nor_triton():
@@ -136,16 +139,44 @@ def transformers(need):
     return importlib.import_module("transformers")
 
 
-@pytest.mark.parametrize("name", nn._HUGGING_FACE)
-def test_each_family_keeps_its_rounding(transformers, name):
-    family = name.removesuffix("RMSNorm").replace("Moe", "_moe").lower()
-    kind = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
-    model = randomized(torch.nn.Sequential(kind(512, eps=0.1))).to(DEVICE, BF16)
-    x = randn(64, 512, device=DEVICE)
-    expected = model(x)
-    assert nn.swap_norms(model).swapped == {"0": name}
-    # The wrong order of rounding changes about a quarter of the elements.
-    assert (model(x) != expected).float().mean() < 0.002
+def norm_classes(transformers):
+    """One of each distinct `forward` among transformers' classes with RMSNorm in their name."""
+    found = {}
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
+        for name, body in re.findall(r"(?ms)^class (\w*RMSNorm\w*)(.*?)^(?=\S)", path.read_text()):
+            found.setdefault(body.partition("def forward")[2], (path, name))
+    for path, name in found.values():
+        module = f"transformers.models.{path.parent.name}.{path.stem}"
+        yield getattr(importlib.import_module(module), name)
+
+
+def test_each_family_keeps_its_rounding(transformers):
+    taken = 0
+    for kind in norm_classes(transformers):
+        first = list(inspect.signature(kind).parameters)[:1]
+        try:
+            module = kind() if first in ([], ["eps"]) else kind(512)
+        except Exception:  # it needs a configuration
+            continue
+        module = randomized(module).to(DEVICE, BF16)
+        inputs = randn(len(inspect.signature(module.forward).parameters), 64, 512, device=DEVICE)
+        original = copy.deepcopy(module)
+        if nn.swap_norms(torch.nn.Sequential(torch.nn.Linear(1, 1, dtype=BF16), module)).swapped:
+            # The wrong order of rounding changes about a quarter of the elements.
+            assert (module(*inputs) != original(*inputs)).float().mean() < 0.002, kind
+            taken += 1
+    assert taken >= 10
+
+
+def test_the_census(transformers, capsys):
+    assert main(["census"]) == 0
+    *lines, last = capsys.readouterr().out.splitlines()
+    fully, counted = map(int, re.search(r"(\d+) of (\d+) model types", last).groups())
+    assert counted >= 109 and fully / counted >= 105 / 109, last
+    for name in "deepseek_v3", "phi3", "gpt_oss", "olmo2", "qwen3_next", "mamba2":
+        assert any(line.startswith(f"{name}: fully swapped") for line in lines), name
+    assert main(["census", "lama"]) == 1
+    assert "no causal language model of type 'lama'" in capsys.readouterr().err
 
 
 def small_model(transformers, family):

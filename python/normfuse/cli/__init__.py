@@ -4,13 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from normfuse.cli import bench, check, demo, info
+from normfuse.cli import bench, census, check, demo, info
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="normfuse", description="Fused RMSNorm kernels.")
     commands = parser.add_subparsers(required=True, metavar="command")
-    for module in (info, check, demo, bench):
+    for module in (info, check, demo, bench, census):
         name, summary = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(run=module.run)

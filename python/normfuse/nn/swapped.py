@@ -1,0 +1,131 @@
+"""The class that a swapped norm takes on. It derives from the norm's own class and from RMSNorm."""
+
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfuse._torch import has_own_dispatch, is_compiling
+from normfuse.nn.module import DEFAULT_EPS, RMSNorm, beside, placed_like
+from normfuse.nn.recognize import MOST_LEADING, Form
+from normfuse.ops.gated import gated_rms_norm
+from normfuse.ops.norm import add_rms_norm, rms_norm
+from normfuse.runtime.expect import FLOATS, expect_tensor
+from normfuse.runtime.log import warn_once
+
+FP32 = torch.float32
+_WIDEST_HEAD = 256
+
+
+def _splits_rows(x: Any, dims: int) -> bool:
+    """Is it a DTensor whose ranks do not hold whole rows?"""
+    whole = range(x.ndim - dims)
+    return any(
+        not (each.is_replicate() or any(each.is_shard(dim) for dim in whole))
+        for each in getattr(x, "placements", ())
+    )
+
+
+class Swapped(RMSNorm):
+    original: Any  # the class that it had
+    weight_name: str | None
+    normfuse_form: Form
+    normfuse_added: tuple[str, ...]  # the attributes that it has gained
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self.original, self.weight_name), self.__getstate__()  # type: ignore[no-untyped-call]
+
+    def _obstacle(self, x: Tensor, other: Tensor | None, weight: Tensor | None) -> str | None:
+        """Why this call is not known to give the original's results on our kernels."""
+        form, dtype = self.normfuse_form, x.dtype
+        dims = len(form.shape) or 1
+        if dtype not in FLOATS or (weight is not None and weight.dtype not in FLOATS):
+            return "the kernels do not take its dtypes"
+        if not form.rounds_alike and {dtype, getattr(weight, "dtype", FP32)} != {FP32}:
+            return "it rounds 16-bit values where the kernels do not"
+        if x.is_nested or min(x.ndim - dims, MOST_LEADING) not in form.leading:
+            return "it was not seen to take an input of this shape"
+        if type(x) is not Tensor and has_own_dispatch(x) and _splits_rows(x, dims):
+            return "its input is sharded within rows, or is a partial sum"
+        if form.second is None:
+            return None
+        if other is None:
+            return None if form.second_is_optional else f"it has no {form.names[1]}"
+        is_widened = dtype == FP32 and form.second != "residual"
+        if other.shape != x.shape or not (other.dtype == dtype or is_widened):
+            return f"its {form.names[1]} has another shape or dtype than its input"
+        return None
+
+    def _own_forward(self, x: Tensor, other: Tensor | None) -> Any:
+        if other is None:
+            return self.original.forward(self, x)
+        if self.normfuse_form.second is not None:
+            return self.original.forward(self, x, other)
+        total = x + other
+        return self.original.forward(self, total), total
+
+    def forward(
+        self, x: Any = None, residual: Any = None, *, prefetch: Tensor | None = None, **named: Any
+    ) -> Any:
+        """The second input is the original's own, such as a gate, or else a residual to add."""
+        form, other = self.normfuse_form, residual
+        weight: Any = None if self.weight_name is None else getattr(self, self.weight_name)
+        if named:
+            x, other = named.pop(form.names[0], x), named.pop(form.names[-1], other)
+            if named:
+                raise TypeError(f"{self.original.__name__} takes no argument {', '.join(named)}")
+        if type(x) is not Tensor:
+            other = placed_like(other, expect_tensor("x", x))
+        if obstacle := self._obstacle(x, other, weight):
+            if not is_compiling():
+                warn_once(f"A swapped {self.original.__name__} runs its own code, as {obstacle}")
+            return self._own_forward(x, other)
+        if other is None and x.ndim == 4 and is_compiling() and x.shape[-1] <= _WIDEST_HEAD:
+            return self._own_forward(x, None)  # Inductor fuses a head's norm with its rotation
+
+        rows, is_flat = self._rows("x", x) if form.shape else x, len(form.shape) < 2
+        scale = None if weight is None else beside(weight if is_flat else weight.flatten(), x)
+        eps = DEFAULT_EPS if self.eps is None else self.eps
+        total = None
+        if other is None:
+            y = rms_norm(
+                rows, scale, eps, weight_offset=self.weight_offset, group_size=form.group_size,
+                round_before_weight=self.round_before_weight,
+                memory_efficient=self.memory_efficient, prefetch=prefetch,
+            )  # fmt: skip
+        elif form.second in ("silu", "sigmoid"):
+            y = gated_rms_norm(
+                rows, other.to(x.dtype).reshape(rows.shape), scale, eps, activation=form.second,
+                gate_first=form.gate_first, group_size=form.group_size, prefetch=prefetch,
+                weight_offset=self.weight_offset, round_before_weight=self.round_before_weight,
+            )  # fmt: skip
+        elif form.group_size:
+            raise TypeError(f"{self.original.__name__} has groups, and so takes no residual")
+        else:
+            y, total = add_rms_norm(
+                rows, beside(self._rows("residual", other) if form.shape else other, x), scale, eps,
+                weight_offset=self.weight_offset, round_sum=self.round_sum,
+                round_before_weight=self.round_before_weight,
+                memory_efficient=self.memory_efficient, prefetch=prefetch,
+            )  # fmt: skip
+        if form.takes_weights_dtype and weight.dtype != FP32:
+            y = y.to(weight.dtype)
+        if not is_flat:
+            y, total = y.view(x.shape), None if total is None else total.view(x.shape)
+        return y if total is None else (y, total)
+
+
+@cache
+def swapped_class(original: type, weight_name: str | None) -> type[Swapped]:
+    members: dict[str, Any] = {"original": original, "weight_name": weight_name}
+    if weight_name is not None and weight_name != "weight":
+        members["weight"] = property(attrgetter(weight_name))
+    if hasattr(original, "reset_parameters"):
+        members["reset_parameters"] = original.reset_parameters
+    return type(f"Normfuse{original.__name__}", (Swapped, original), members)
+
+
+def _blank(original: type, weight_name: str | None) -> Swapped:
+    return object.__new__(swapped_class(original, weight_name))
