@@ -49,19 +49,28 @@ def _shape(s: Settings, op: int, x: Any, counts: Any) -> tuple[int, int] | None:
         return None
 
 
-def _sms(max_sms: int) -> int:
-    expect_integer("max_sms", max_sms, 1, 2**31 - 1)
-    return max_sms
+def read_max_sms(max_sms: int | None) -> int:
+    if max_sms is not None:
+        expect_integer("max_sms", max_sms, 1, 2**31 - 1)
+    return max_sms or 0
+
+
+def check_fusion(op: int, add_in: object, residual: object, total: object, flags: int) -> None:
+    if add_in is not None and op != REDUCE_SCATTER:
+        raise ValueError("add_in must be None except in a reduce-scatter")
+    if flags & SHARDED_RESIDUAL and (op != ALL_REDUCE or (residual is None and total is False)):
+        raise ValueError("a sharded residual needs an all-reduce and a residual")
 
 
 def plain(
-    end: Endpoint, op: int, x: Any, counts: Counts, out: Any, tag: int, prefetch: Tensor | None
-) -> Tensor:
+    end: Endpoint, op: int, x: Any, counts: Counts, out: Any, tag: int, prefetch: Tensor | None,
+    sms: int = 0,
+) -> Tensor:  # fmt: skip
     if end.serves(x, counts, tag):
         is_resized = out is None and op in (REDUCE_SCATTER, ALL_GATHER)
         shape = _shape(end.settings, op, x, counts) if is_resized else None
         one = spell(x, None, None, None, out, False, None, 1e-6, 1.0, 0.0, _COPIES, None, shape)
-        head = op, x, None, None, 0
+        head = op, x, None, None, sms
         if one and end.launch(head + one[0] + _NO_SECOND, one[1], counts, (), tag, prefetch):
             written: Tensor = one[2][0]
             return written
@@ -69,7 +78,7 @@ def plain(
     x, request = with_source(x, _COPY) if op in (ALL_REDUCE, REDUCE_SCATTER) else (x, _COPY)
     counts, shape = _split(end.settings, op, x, request, counts)
     request, result = with_out(request, x, shape, None, out)
-    end.submit(Call(op, x, None, None, 0, request, _UNUSED, counts, tag, prefetch))
+    end.submit(Call(op, x, None, None, sms, request, _UNUSED, counts, tag, prefetch))
     return expect_tensor("out", result)
 
 
@@ -80,7 +89,7 @@ def add_norm(
     scale: object, counts: Counts, max_sms: int | None, tag: int, prefetch: Tensor | None,
 ) -> tuple[Any, Any]:  # fmt: skip
     """An all-reduce or a reduce-scatter, with its norm: (y, residual_out)."""
-    sms = 0 if max_sms is None else _sms(max_sms)
+    sms = 0 if max_sms is None else read_max_sms(max_sms)
     if end.serves(x, counts, tag) and (residual is not None or total is not None):
         if post_weight is None:
             tail: Any = () if post_eps is None and scale is None else None
@@ -102,11 +111,8 @@ def add_norm(
         residual, weight, eps=eps, multiplier=multiplier, weight_offset=weight_offset, flags=flags
     )
     request = with_post_norm(request, post_weight, post_eps, scale)
-    if add_in is not None and op != REDUCE_SCATTER:
-        raise ValueError("add_in must be None except in a reduce-scatter")
+    check_fusion(op, add_in, residual, total, flags)
     is_sharded = flags & SHARDED_RESIDUAL
-    if is_sharded and (op != ALL_REDUCE or (residual is None and total is False)):
-        raise ValueError("a sharded residual needs an all-reduce and a residual")
     x, request = with_source(x, request)
     counts, shape = _split(end.settings, op, x, request, counts)
     if residual is None and total is None:
@@ -129,7 +135,7 @@ def gather_dual(
 ) -> tuple[Tensor, Any, Any]:  # fmt: skip
     """An all-gather with its two norms: (gathered, y1, y2)."""
     shape: tuple[int, int] | None
-    sms = 0 if max_sms is None else _sms(max_sms)
+    sms = 0 if max_sms is None else read_max_sms(max_sms)
     if end.serves(x, counts, tag):
         shape1 = shape2 = shape = None
         if out is None or type(out1) is not Tensor or type(out2) is not Tensor:

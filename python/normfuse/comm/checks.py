@@ -54,7 +54,7 @@ def split_rows(
         counts = [given] * ranks if op == constants.ALL_GATHER else balanced_split(given, ranks)
     else:
         try:
-            counts = [c if isinstance(c, int) else operator.index(c) for c in counts]
+            counts = [c if isinstance(c, int | SymInt) else operator.index(c) for c in counts]
         except TypeError:
             raise TypeError("counts must be a sequence of integers") from None
         if len(counts) != ranks:
@@ -76,15 +76,17 @@ def split_rows(
     return counts
 
 
+def expect_covered(columns: int, x: Tensor) -> None:
+    if columns > x.shape[1]:
+        raise ValueError(f"the weights cover {columns} columns, but x has width {x.shape[1]}")
+
+
 def _dual_uses(call: Call) -> list[Use]:
     uses, column = [Use("gathered", call.gathered, True)], 0
     for suffix, request in (("1", call.first), ("2", call.second)):
         width = expect_tensor(f"weight{suffix}", request.weight).numel()
         column += width
-        if column > call.x.shape[1]:
-            raise ValueError(
-                f"the weights cover {column} columns, but x has width {call.x.shape[1]}"
-            )
+        expect_covered(column, call.x)
         checks.check_request(
             request, call.x, (call.rows, width), (call.rows, width), "collective", suffix
         )

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
-from normfuse.comm.calls import add_norm, gather_dual, plain
+from normfuse.comm import calls, gradients
 from normfuse.comm.connect import Config, connect
 from normfuse.comm.connection import Connection
 from normfuse.comm.endpoint import Endpoint
@@ -34,6 +34,7 @@ class Communicator:
     the outputs with NaN; `check()` and every later call then raise CollectiveError.
     Calls are matched by position, so give each a `tag`, such as its step: ranks whose tags differ
     then get that error, and not a wrong sum. `prefetch` hints at what the next kernel will read.
+    A call that allocates its results has gradients: those of the sum of all ranks' losses.
 
     max_tokens, hidden: the most rows and columns, before a scatter or after a gather.
     device: where the tensors will be; by default the current GPU, or the CPU if there is none.
@@ -98,6 +99,7 @@ class Communicator:
         self, x: Source, *, out: Tensor | None = None, tag: int = 0, prefetch: Tensor | None = None
     ) -> Tensor:
         """The sum of every rank's x. `out=x` works in place. x may be an `Experts`."""
+        plain = gradients.plain if is_grad_enabled() else calls.plain
         if type(x) is Tensor and x.ndim == 2:
             return plain(self._endpoint, ALL_REDUCE, x, None, out, tag, prefetch)
         shape = given_shape(x)
@@ -111,6 +113,7 @@ class Communicator:
         prefetch: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """This rank's rows of the sum. `counts` gives each rank's; by default they are balanced."""
+        plain = gradients.plain if is_grad_enabled() else calls.plain
         return plain(self._endpoint, REDUCE_SCATTER, x, counts, out, tag, prefetch)
 
     def all_gather(
@@ -118,12 +121,14 @@ class Communicator:
         prefetch: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """Every rank's rows, in rank order. `counts` gives each rank's; the default is equal."""
+        plain = gradients.plain if is_grad_enabled() else calls.plain
         return plain(self._endpoint, ALL_GATHER, x, counts, out, tag, prefetch)
 
     def all_to_all(
         self, x: Tensor, *, out: Tensor | None = None, tag: int = 0, prefetch: Tensor | None = None
     ) -> Tensor:
         """Send the r-th of equal chunks of rows to rank r, and return what arrives, in order."""
+        plain = gradients.plain if is_grad_enabled() else calls.plain
         return plain(self._endpoint, ALL_TO_ALL, x, None, out, tag, prefetch)
 
     @overload
@@ -194,6 +199,7 @@ class Communicator:
                 residual = as_rows("residual", residual, shape)
                 total = as_rows("residual_out", total, shape, True)
             x, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
+        add_norm = gradients.add_norm if is_grad_enabled() else calls.add_norm
         results = add_norm(
             self._endpoint, ALL_REDUCE, x, add_in, residual, weight, quant, target, total, eps,
             multiplier, weight_offset, options, post_weight, post_eps, residual_scale, counts,
@@ -258,6 +264,7 @@ class Communicator:
             options = _flags(round_sum, round_before_weight, pdl, hold_dependents, sharded_residual)
         if unrounded_sum:
             options |= UNROUNDED_SUM
+        add_norm = gradients.add_norm if is_grad_enabled() else calls.add_norm
         return add_norm(
             self._endpoint, REDUCE_SCATTER, x, add_in, residual, weight, quant, out, residual_out,
             eps, multiplier, weight_offset, options, post_weight, post_eps, residual_scale, counts,
@@ -307,6 +314,7 @@ class Communicator:
         options = PDL
         if round_before_weight or not pdl or hold_dependents:
             options = _flags(False, round_before_weight, pdl, hold_dependents, False)
+        gather_dual = gradients.gather_dual if is_grad_enabled() else calls.gather_dual
         return gather_dual(
             self._endpoint, x, out, weight1, weight2, quant, quant2, out1, out2, eps,
             eps if eps2 is None else eps2, weight_offset, options, counts, max_sms, tag, prefetch,

@@ -1,14 +1,14 @@
 """A rank's end of a connection: it orders calls, shows them to tracers, and reports failures."""
 
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from normfuse._torch import current_raw_stream, is_compiling, mark_written, needs_operator
-from normfuse.comm.call import Call
+from normfuse.comm.call import Call, Settings
 from normfuse.comm.checks import read_tag
 from normfuse.comm.connection import Connection, leaving
 from normfuse.comm.errors import CollectiveError
@@ -18,8 +18,9 @@ from normfuse.runtime.hints import crosses, expect_hint, for_operator, hint_tail
 from normfuse.runtime.log import warn_once
 from normfuse.runtime.operands import read_operands
 from normfuse.runtime.request import tensors_of
+from normfuse.spec.constants import ALL_TO_ALL
 from normfuse.spec.operands import FORWARD
-from normfuse.torch_ops import library, schemas
+from normfuse.torch_ops import library, registry, schemas
 
 # An operator's arguments can name an endpoint only by number.
 _ENDPOINTS: WeakValueDictionary[int, "Endpoint"] = WeakValueDictionary()
@@ -31,9 +32,9 @@ class Endpoint:
         self.settings = connection.settings
         self._connection: Connection | None = connection
         self._stream: torch.cuda.Stream | None = None
-        self._number = next(_numbers)
-        _ENDPOINTS[self._number] = self
-        self._order, self._is_closed = connection.order, False
+        self.number = next(_numbers)
+        _ENDPOINTS[self.number] = self
+        self.order, self._is_closed = connection.order, False
         self._is_native = isinstance(connection.transport, NativeTransport)
         device = self.settings.device
         self._on_gpu, self._gpu, self._raw_stream = device.type == "cuda", device.index, -1
@@ -153,7 +154,7 @@ class Endpoint:
             raise
         mark_written(call.outputs())
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: Call, order: Tensor | None = None) -> None:
         if type(call.tag) is not int or call.tag:
             call = call._replace(tag=read_tag(call.tag))
         if call.prefetch is not None:
@@ -169,13 +170,37 @@ class Endpoint:
                 expect_tensor(name, getattr(call, name))
         first = read_operands(FORWARD, call.first, "" if call.gathered is None else "1")
         second = read_operands(FORWARD, call.second, "2")
-        library.refuse_gradients("collectives", *tensors)
+        library.refuse_gradients("collectives with out=..., quant=... or Experts", *tensors)
+        library.refuse_transforms("collectives")
         requests = *schemas.arguments(first), *schemas.arguments(second)
         tail = schemas.tail_arguments(schemas.COLLECTIVE, first, second)
         _collective(
-            self._order, self._number, *call[:5], call.counts, *requests, call.tag, *tail,
-            prefetch=for_operator(call.prefetch, call.x),
+            self.order if order is None else order, self.number, *call[:5], call.counts,
+            *requests, call.tag, *tail, prefetch=for_operator(call.prefetch, call.x),
         )  # fmt: skip
+
+
+def endpoint_numbered(number: int) -> Endpoint:
+    if (end := _ENDPOINTS.get(number)) is None:
+        raise RuntimeError("the communicator that this graph was traced with no longer exists")
+    return end
+
+
+class Traced(NamedTuple):
+    """An endpoint inside an operator, where `order` is the graph's stand-in for its own."""
+
+    end: Endpoint
+    order: Tensor
+
+    @property
+    def settings(self) -> Settings:
+        return self.end.settings
+
+    def serves(self, *call: object) -> bool:
+        return False
+
+    def submit(self, call: Call) -> None:
+        self.end.submit(call, self.order)
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:
@@ -183,18 +208,26 @@ def _is_capturing(stream: torch.cuda.Stream) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+_spell_tail = schemas.tail_speller(schemas.COLLECTIVE, "1", "2")
+
+
 def _run_traced(order: Tensor, number: int, *flat: Any, prefetch: Tensor | None = None) -> None:
-    if number not in _ENDPOINTS:
-        raise RuntimeError("the communicator that this graph was traced with no longer exists")
-    counts, rest, size = flat[5], flat[6:], schemas.REQUEST_ARGUMENTS
-    tag, *tail = rest[2 * size :] or [0]  # the dispatcher leaves off defaults
-    first, second = schemas.requests_from(
-        [rest[:size], rest[size : 2 * size]], schemas.COLLECTIVE, tail
-    )
-    _ENDPOINTS[number].run(Call._make((*flat[:5], first, second, counts, tag, prefetch)))
+    end = endpoint_numbered(number)
+    op, x, _, gathered, _, counts = flat[:6]
+    middle, last = 6 + schemas.REQUEST_ARGUMENTS, 6 + 2 * schemas.REQUEST_ARGUMENTS
+    requests, tail = (flat[6:middle], flat[middle:last]), flat[last + 1 :]
+    tag = flat[last] if len(flat) > last else 0  # the dispatcher leaves off defaults
+    if end.serves(x, counts, tag):
+        (one, written), (two, more) = map(schemas.spell, requests)
+        written += more if gathered is None else [gathered, *more]
+        given = None if op == ALL_TO_ALL else counts
+        if end.launch(flat[:5] + one + two, written, given, _spell_tail(tail), tag, prefetch):
+            return
+    first, second = schemas.requests_from(requests, schemas.COLLECTIVE, tail)
+    end.run(Call._make((*flat[:5], first, second, counts, tag, prefetch)))
 
 
-_collective = library.define(
+_collective = registry.define(
     "collective(Tensor(o!) order, int channel, int op, Tensor x, Tensor? add_in, "
     "Tensor(g!)? gathered, int max_sms, SymInt[] counts, "
     f"{schemas.request('1')}, {schemas.request('2')}, SymInt tag=0"
