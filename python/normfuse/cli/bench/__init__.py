@@ -18,6 +18,7 @@ from normfuse.cli.bench import (
     model_ranks,
     models,
     report,
+    training,
     variants,
     widths,
 )
@@ -27,7 +28,7 @@ from normfuse.runtime import backends, devices
 
 SUITES = {
     name: suite
-    for module in (local, variants, widths, models, host, gemms, collectives, model_ranks)
+    for module in (local, variants, widths, models, host, training, gemms, collectives, model_ranks)
     for name, suite in module.SUITES.items()
 }
 # What `models` stands for. The gate's backward pass is left out, as it waits for torch.compile.

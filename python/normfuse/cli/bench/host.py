@@ -108,7 +108,7 @@ def _allocating(context: Context) -> Steps:
 
 
 @contextmanager
-def _one_rank(context: Context) -> Iterator[iris.IrisAllReduceResidualRMSNorm]:
+def one_rank(context: Context) -> Iterator[iris.IrisAllReduceResidualRMSNorm]:
     """With no peer to wait for, the GPU keeps up, and the host does all that it does with peers."""
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     try:
@@ -148,26 +148,33 @@ def _collectives(context: Context, state: iris.IrisAllReduceResidualRMSNorm, fp8
     return steps
 
 
+def in_turns(
+    context: Context, steps: Steps, calls: int, each: int = 1
+) -> list[tuple[str, Callable[[], float]]]:
+    """Contenders that take turns and keep their best, since a host's speed drifts.
+
+    `calls` steps, of `each` calls, must be too few to fill the launch queue.
+    """
+    calls, turns = (calls, 5) if context.on_gpu else (1, 1)
+
+    def measure(step: Step) -> float:
+        return time_on_host(step, calls, partial(devices.synchronize, context.device)) / each
+
+    return [(name, partial(measure, step)) for _ in range(turns) for name, step in steps.items()]
+
+
 def host(context: Context) -> Iterator[Case]:
     x, r, w = context.random(1, WIDTH), context.random(1, WIDTH), context.random(WIDTH)
-    # Batches are short enough never to fill the launch queue. The two take turns, and each keeps
-    # its best, since a host's speed drifts.
-    calls, turns = (500, 5) if context.on_gpu else (1, 1)
-    measure = partial(time_on_host, calls=calls, between=partial(devices.synchronize, x.device))
 
     def cases(group: str, steps: Steps, name: str, other: Step) -> Iterator[Case]:
         for label, ours in steps.items():
-            pair: list[tuple[str, Callable[[], float]]] = [
-                (OURS, partial(measure, ours)),
-                (name, partial(measure, other)),
-            ]
-            yield Case(label, group, pair * turns)
+            yield Case(label, group, in_turns(context, {OURS: ours, name: other}, calls=500))
 
     add = "Tensor.add_", lambda: x.add_(r)
     fp8 = bool(supports(WIDTH, device=x.device, quant=Fp8()))
     yield from cases("given outputs", _norms(context), *add)
     yield from cases("FP8", _fp8(context) if fp8 else {}, *add)
-    with _one_rank(context) as state:
+    with one_rank(context) as state:
         group = f"collectives, {state.communicator.transport} transport"
         yield from cases(group, _collectives(context, state, fp8), *add)
     steps = {f"{label}, allocating": step for label, step in _allocating(context).items()}
