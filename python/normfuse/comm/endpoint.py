@@ -218,7 +218,8 @@ def _run_traced(order: Tensor, number: int, *flat: Any, prefetch: Tensor | None 
     requests, tail = (flat[6:middle], flat[middle:last]), flat[last + 1 :]
     tag = flat[last] if len(flat) > last else 0  # the dispatcher leaves off defaults
     if end.serves(x, counts, tag):
-        (one, written), (two, more) = map(schemas.spell, requests)
+        one, written = schemas.spell(x, requests[0])
+        two, more = schemas.spell(x, requests[1])
         written += more if gathered is None else [gathered, *more]
         given = None if op == ALL_TO_ALL else counts
         if end.launch(flat[:5] + one + two, written, given, _spell_tail(tail), tag, prefetch):

@@ -71,12 +71,13 @@ def _into(run: Any, tail: schemas.Tail, *suffixes: str) -> Any:
     count, is_real = len(suffixes), run is eager.run_flat
 
     def kernel(*flat: Any, prefetch: Tensor | None = None) -> None:
-        fields, written = schemas.spell(flat[1:step])
+        fields, written = schemas.spell(flat[0], flat[1:step])
         arguments = (flat[0], *fields)
         if count == 2:
-            fields, more = schemas.spell(flat[step + 1 : 2 * step])
+            fields, more = schemas.spell(flat[step], flat[step + 1 : 2 * step])
             arguments, written = (*arguments, flat[step], *fields), written + more
-        arguments += spell_tail(flat[count * step :])
+        if len(flat) > count * step:
+            arguments += spell_tail(flat[count * step :])
         if is_real and prefetch is not None:
             arguments += hint_tail(prefetch, flat[0])
         run(arguments, count)

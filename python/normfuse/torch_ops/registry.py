@@ -47,7 +47,7 @@ def _on_plain_memory(parameters: list[schemas.Parameter], real: Any) -> Any:
 
     def plain(index: int, arguments: Sequence[Any]) -> Tensor:
         tensor: Tensor = arguments[index]
-        name, _, is_written = parameters[index]
+        name, is_written = parameters[index].name, parameters[index].is_written
         if not any(
             isinstance(value, Tensor) and other.name.endswith("2")
             for other, value in zip(parameters, arguments, strict=False)
@@ -70,23 +70,36 @@ def _on_plain_memory(parameters: list[schemas.Parameter], real: Any) -> Any:
     return kernel
 
 
-def _past_the_dispatcher(parameters: list[schemas.Parameter], real: Any, dispatch: Any) -> Any:
+def _past_the_dispatcher(
+    parameters: list[schemas.Parameter], real: Any, dispatch: Any
+) -> Callable[..., Any]:
+    defaults = {each.name: each.default for each in parameters if each.is_optional}
+    required = len(parameters) - len(defaults)
+    optional = [name for name in defaults if name != "prefetch"]
     places = [i for i, each in enumerate(parameters) if each.is_tensor and each.name != "prefetch"]
-    tensors_in, absent = itemgetter(*places), (None,) * len(parameters)
+    all_tensors, absent = itemgetter(*places), (None,) * len(optional)
+    required_tensors = itemgetter(*(place for place in places if place < required))
     writes = any(each.is_written for each in parameters)
 
     def call(*arguments: Any, **named: Any) -> Any:
-        if not (
-            (named and named.keys() != {"prefetch"})
-            or needs_operator(*tensors_in(arguments + absent))
-            or has_function_mode()
-        ):
-            try:
-                return real(*arguments, **named)
-            except Exception:
-                # A batch of `is_grads_batched` looks plain, and only the dispatcher can unpack it.
-                if writes:
-                    raise
+        if len(arguments) >= required and type(arguments[0]) is Tensor:
+            given, hint = arguments, None
+            # Inductor names every optional argument, and mostly they all have their defaults.
+            if len(arguments) == required and (not named or named == defaults):
+                tensors = required_tensors(arguments)
+            else:
+                if named:
+                    rest = optional[len(arguments) - required :]
+                    given += tuple([named.get(name, defaults[name]) for name in rest])
+                    hint = named.get("prefetch")
+                tensors = all_tensors(given + absent)
+            if not (needs_operator(*tensors) or has_function_mode()):
+                try:
+                    return real(*given) if hint is None else real(*given, prefetch=hint)
+                except Exception:
+                    # A batch of `is_grads_batched` looks plain, and the dispatcher can unpack it.
+                    if writes:
+                        raise
         _before_dispatch()
         return dispatch(*arguments, **named)
 

@@ -5,12 +5,13 @@ operator's, with a default. An operator may have only 64 arguments, so each list
 that it takes.
 """
 
+from ast import literal_eval
 from collections.abc import Callable, Sequence
 from itertools import product
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from normfuse.runtime.request import POSITIONAL, Request, computes_scales
+from normfuse.spec.flags import OUT_IS_X, RESIDUAL_OUT_IS_RESIDUAL
 from normfuse.spec.formats import COMPUTED_SCALE_FLAGS
 from normfuse.spec.operands import FORWARD
 from normfuse.spec.table import Function, Scalar, Tensor
@@ -65,14 +66,18 @@ class Parameter(NamedTuple):
     name: str
     is_tensor: bool
     is_written: bool
+    is_optional: bool
+    default: Any
 
 
 def parameters(schema: str) -> list[Parameter]:
-    declarations = schema[schema.index("(") + 1 : schema.index(") ->")].split(", ")
-    return [
-        Parameter(one.split()[-1].partition("=")[0], one.startswith("Tensor"), "!" in one)
-        for one in declarations
-    ]
+    found = []
+    for one in schema[schema.index("(") + 1 : schema.index(") ->")].split(", "):
+        if one != "*":
+            name, is_optional, default = one.split()[-1].partition("=")
+            facts = one.startswith("Tensor"), "!" in one, bool(is_optional)
+            found.append(Parameter(name, *facts, literal_eval(default or "None")))
+    return found
 
 
 def arguments(r: Request) -> tuple[Any, ...]:
@@ -85,19 +90,20 @@ def tail_arguments(tail: Tail, *requests: Request) -> list[Any]:
     return [getattr(requests[index], name) for name, index in tail]
 
 
-_SCALES = Request._fields.index("scales")
-_outputs = itemgetter(*(Request._fields.index(r.name) for r in FORWARD.tensors if r.written))
-
-
-def spell(given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any]]:
+def spell(x: Any, given: tuple[Any, ...]) -> tuple[tuple[Any, ...], list[Any]]:
     """From a request's `arguments` straight to the FFI's, and the tensors that it writes."""
-    fields, scale = given[:POSITIONAL], given[POSITIONAL]
-    written = [tensor for tensor in _outputs(fields) if tensor is not None]
+    residual, weight, out, total, rstd, values, scales, *numbers, flags, scale = given
+    written = [tensor for tensor in (out, total, rstd, values) if tensor is not None]
     if scale is not None:
-        return (*fields[:_SCALES], scale, *fields[_SCALES + 1 :]), written
-    if fields[_SCALES] is not None and fields[-1] & COMPUTED_SCALE_FLAGS:
-        written.append(fields[_SCALES])
-    return fields, written
+        scales = scale
+    elif scales is not None and flags & COMPUTED_SCALE_FLAGS:
+        written.append(scales)
+    # A flag is cheaper than handing the same tensor over twice.
+    if out is x:
+        out, flags = None, flags | OUT_IS_X
+    if total is residual and total is not None:
+        total, flags = None, flags | RESIDUAL_OUT_IS_RESIDUAL
+    return (residual, weight, out, total, rstd, values, scales, *numbers, flags), written
 
 
 def tail_speller(tail: Tail, *suffixes: str) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
