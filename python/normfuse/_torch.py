@@ -112,6 +112,8 @@ def needs_only_autograd(x: Any, residual: Any, weight: Any) -> bool:
         is_compiling()
         or type(x) is not Tensor
         or x.is_nested
+        or residual is False
+        or weight is False
         or _any_unusual(x, residual, weight)
         or _dispatch_modes() > 0
         or _is_jit_tracing()
@@ -155,7 +157,7 @@ def symmetric_memory() -> SimpleNamespace:
     )
 
 
-JOINT_PASSES = "torch._inductor.fx_passes.joint_graph"
+JOINT_PASSES, LOWERINGS = "torch._inductor.fx_passes.joint_graph", "torch._inductor.lowering"
 
 
 def rewrite_in_inductor(operator: Any, rewrite: Callable[[Any], None]) -> None:
@@ -167,6 +169,35 @@ def rewrite_in_inductor(operator: Any, rewrite: Callable[[Any], None]) -> None:
         pattern = matcher.CallFunctionVarArgs(operator)
         register = matcher.register_graph_pattern(pattern, pass_dict=passes[0])
         register(lambda match, *_, **__: rewrite(match.output_node()))
+
+
+def lower_in_inductor(operator: Any, lowering: Callable[..., Any]) -> None:
+    """`lowering` may use the two functions below, or give NotImplemented for a plain call."""
+    table = _private("_inductor.lowering.lowerings", None)
+    compiler = _private("_inductor.virtualized.V", None)
+    if not (table and compiler and _private("_inductor.lowering.fallback_handler", None)):
+        return
+
+    def lower(*arguments: Any, **named: Any) -> Any:
+        # Only the operator resolves a lazy negation, and exported C++ names it in stored files.
+        given = [each.meta.get("val") for each in compiler.graph.current_node.all_input_nodes]
+        is_negated = any(isinstance(each, Tensor) and each.is_neg() for each in given)
+        if not (is_negated or compiler.graph.cpp_wrapper) and (
+            (results := lowering(*arguments, **named)) is not NotImplemented
+        ):
+            return results
+        return inductor_call(operator, *arguments, **named)
+
+    table[operator] = lower
+
+
+def inductor_buffer(shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    empty = import_module(LOWERINGS).lowerings[torch.ops.aten.empty_strided.default]
+    return empty(list(shape), None, dtype=dtype, device=device)
+
+
+def inductor_call(operator: Any, /, *arguments: Any, **named: Any) -> Any:
+    return import_module(LOWERINGS).fallback_handler(operator, False)(*arguments, **named)
 
 
 def inductor_pass_base() -> Any:

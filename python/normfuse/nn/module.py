@@ -1,10 +1,12 @@
 """The norm as a module."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from normfuse.ops.norm import add_rms_norm, rms_norm
 from normfuse.runtime.expect import expect_tensor
@@ -17,6 +19,20 @@ def beside(tensor: Tensor, x: Tensor) -> Tensor:
     """The kernels take x's dtype or fp32. Autocast makes other pairs, which fp32 holds exactly."""
     is_other_half = tensor.dtype != x.dtype and tensor.dtype in (torch.bfloat16, torch.float16)
     return tensor.float() if is_other_half else tensor
+
+
+def _with_the_rest(hook: Any, module: torch.nn.Module, inputs: tuple[Any, ...]) -> Any:
+    result = hook(module, inputs)
+    return (result, *inputs[1:]) if isinstance(result, Tensor) else result
+
+
+def keep_second_input(module: torch.nn.Module) -> None:
+    """The hook of SequenceParallel passes on the first input alone, and would drop a residual."""
+    hooks = module._forward_pre_hooks
+    for key, hook in hooks.items():
+        is_dtensors = str(getattr(hook, "__module__", "")).startswith("torch.distributed.tensor")
+        if is_dtensors and key not in module._forward_pre_hooks_with_kwargs:
+            hooks[key] = partial(_with_the_rest, hook)
 
 
 def placed_like(tensor: Tensor, x: Any) -> Tensor:
@@ -58,13 +74,10 @@ class RMSNorm(torch.nn.RMSNorm):
         if self.elementwise_affine:
             torch.nn.init.constant_(self.weight, 1 - self.weight_offset)
 
-    def __call__(self, *inputs: Any, **named: Any) -> Any:
-        if len(inputs) == 2 and self._forward_pre_hooks:
-            # The hook of SequenceParallel drops all inputs but the first, and keeps keywords.
-            for hook in self._forward_pre_hooks.values():
-                if (getattr(hook, "__module__", None) or "").startswith("torch.distributed.tensor"):
-                    return super().__call__(inputs[0], residual=inputs[1], **named)
-        return super().__call__(*inputs, **named)
+    def register_forward_pre_hook(self, *arguments: Any, **options: Any) -> RemovableHandle:
+        handle = super().register_forward_pre_hook(*arguments, **options)
+        keep_second_input(self)
+        return handle
 
     def _rows(self, name: str, tensor: Tensor) -> Tensor:
         shape = self.normalized_shape

@@ -14,7 +14,7 @@ import torch
 from torch.nn import Module
 
 from normfuse._torch import has_own_dispatch
-from normfuse.nn.module import DEFAULT_EPS, RMSNorm
+from normfuse.nn.module import DEFAULT_EPS, RMSNorm, keep_second_input
 from normfuse.nn.probe import Doubt, Probe
 from normfuse.nn.recognize import Form, recognize
 from normfuse.nn.swapped import Swapped, swapped_class
@@ -83,7 +83,6 @@ def _attributes(module: Module, form: Form, has_weight: bool) -> dict[str, Any]:
         "weight_offset": form.weight_offset,
         "round_sum": form.round_sum,
         "round_before_weight": form.round_before_weight,
-        "normfuse_form": form,
     }
 
 
@@ -143,7 +142,8 @@ class _Swapper:
         if not hasattr(module, "weight") and name is None:
             wanted["weight"] = None
         added = {key: value for key, value in wanted.items() if key not in vars(module)}
-        _change_class(module, swapped_class(kind, name))
+        _change_class(module, swapped_class(kind, name, form))
+        keep_second_input(module)
         vars(module).update(added, normfuse_added=(*added, "normfuse_added"))
         return None
 
@@ -195,7 +195,7 @@ def _without_swap(kind: Any) -> Any:
     if not issubclass(kind, Swapped):
         return kind
     if Swapped in kind.__bases__:
-        return kind.original
+        return kind.normfuse_class
     name = kind.__name__.replace("Normfuse", "")
     return type(name, tuple(map(_without_swap, kind.__bases__)), dict(vars(kind)))
 

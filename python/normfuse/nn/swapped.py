@@ -1,7 +1,6 @@
 """The class that a swapped norm takes on. It derives from the norm's own class and from RMSNorm."""
 
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -28,62 +27,71 @@ def _splits_rows(x: Any, dims: int) -> bool:
     )
 
 
+def _obstacle(form: Form, x: Tensor, other: Tensor | None, weight: Tensor | None) -> str | None:
+    """Why this call is not known to give the original's results on our kernels."""
+    dims, dtypes = len(form.shape) or 1, {x.dtype, FP32 if weight is None else weight.dtype}
+    if not dtypes.issubset(FLOATS):
+        return "the kernels do not take its dtypes"
+    if not form.rounds_alike and dtypes != {FP32}:
+        return "it rounds 16-bit values where the kernels do not"
+    if x.is_nested or min(x.ndim - dims, MOST_LEADING) not in form.leading:
+        return "it was not seen to take an input of this shape"
+    if type(x) is not Tensor and has_own_dispatch(x) and _splits_rows(x, dims):
+        return "its input is sharded within rows, or is a partial sum"
+    if form.second is None:
+        return None
+    if other is None:
+        return None if form.second_is_optional else f"it has no {form.names[1]}"
+    is_widened = x.dtype == FP32 and form.second != "residual"
+    if other.shape != x.shape or not (other.dtype == x.dtype or is_widened):
+        return f"its {form.names[1]} has another shape or dtype than its input"
+    return None
+
+
+def _is_left_to_inductor(x: Tensor) -> bool:
+    """It fuses a head's norm with the rotation after it, in both passes."""
+    return x.ndim == 4 and is_compiling() and x.shape[-1] <= _WIDEST_HEAD
+
+
 class Swapped(RMSNorm):
-    original: Any  # the class that it had
-    weight_name: str | None
+    # The prefix keeps these apart from the original's own attributes.
+    normfuse_class: Any  # the class that it had
+    normfuse_weight: str | None
     normfuse_form: Form
     normfuse_added: tuple[str, ...]  # the attributes that it has gained
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _blank, (self.original, self.weight_name), self.__getstate__()  # type: ignore[no-untyped-call]
-
-    def _obstacle(self, x: Tensor, other: Tensor | None, weight: Tensor | None) -> str | None:
-        """Why this call is not known to give the original's results on our kernels."""
-        form, dtype = self.normfuse_form, x.dtype
-        dims = len(form.shape) or 1
-        if dtype not in FLOATS or (weight is not None and weight.dtype not in FLOATS):
-            return "the kernels do not take its dtypes"
-        if not form.rounds_alike and {dtype, getattr(weight, "dtype", FP32)} != {FP32}:
-            return "it rounds 16-bit values where the kernels do not"
-        if x.is_nested or min(x.ndim - dims, MOST_LEADING) not in form.leading:
-            return "it was not seen to take an input of this shape"
-        if type(x) is not Tensor and has_own_dispatch(x) and _splits_rows(x, dims):
-            return "its input is sharded within rows, or is a partial sum"
-        if form.second is None:
-            return None
-        if other is None:
-            return None if form.second_is_optional else f"it has no {form.names[1]}"
-        is_widened = dtype == FP32 and form.second != "residual"
-        if other.shape != x.shape or not (other.dtype == dtype or is_widened):
-            return f"its {form.names[1]} has another shape or dtype than its input"
-        return None
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (self.normfuse_class, self.normfuse_weight, self.normfuse_form), state
 
     def _own_forward(self, x: Tensor, other: Tensor | None) -> Any:
         if other is None:
-            return self.original.forward(self, x)
+            return self.normfuse_class.forward(self, x)
         if self.normfuse_form.second is not None:
-            return self.original.forward(self, x, other)
+            return self.normfuse_class.forward(self, x, other)
         total = x + other
-        return self.original.forward(self, total), total
+        return self.normfuse_class.forward(self, total), total
 
     def forward(
         self, x: Any = None, residual: Any = None, *, prefetch: Tensor | None = None, **named: Any
     ) -> Any:
         """The second input is the original's own, such as a gate, or else a residual to add."""
-        form, other = self.normfuse_form, residual
-        weight: Any = None if self.weight_name is None else getattr(self, self.weight_name)
+        form, other, name = self.normfuse_form, residual, self.normfuse_class.__name__
+        weight: Any = self.weight if self.normfuse_weight else None
         if named:
             x, other = named.pop(form.names[0], x), named.pop(form.names[-1], other)
             if named:
-                raise TypeError(f"{self.original.__name__} takes no argument {', '.join(named)}")
+                raise TypeError(f"{name} takes no argument {', '.join(named)}")
         if type(x) is not Tensor:
-            other = placed_like(other, expect_tensor("x", x))
-        if obstacle := self._obstacle(x, other, weight):
+            if not isinstance(x, Tensor):
+                expect_tensor("x", x)
+            other = placed_like(other, x)
+        if obstacle := _obstacle(form, x, other, weight):
             if not is_compiling():
-                warn_once(f"A swapped {self.original.__name__} runs its own code, as {obstacle}")
+                warn_once(f"A swapped {name} runs its own code, as {obstacle}")
             return self._own_forward(x, other)
-        if other is None and x.ndim == 4 and is_compiling() and x.shape[-1] <= _WIDEST_HEAD:
-            return self._own_forward(x, None)  # Inductor fuses a head's norm with its rotation
+        if other is None and _is_left_to_inductor(x):
+            return self._own_forward(x, None)
 
         rows, is_flat = self._rows("x", x) if form.shape else x, len(form.shape) < 2
         scale = None if weight is None else beside(weight if is_flat else weight.flatten(), x)
@@ -102,7 +110,7 @@ class Swapped(RMSNorm):
                 weight_offset=self.weight_offset, round_before_weight=self.round_before_weight,
             )  # fmt: skip
         elif form.group_size:
-            raise TypeError(f"{self.original.__name__} has groups, and so takes no residual")
+            raise TypeError(f"{name} has groups, and so takes no residual")
         else:
             y, total = add_rms_norm(
                 rows, beside(self._rows("residual", other) if form.shape else other, x), scale, eps,
@@ -117,15 +125,34 @@ class Swapped(RMSNorm):
         return y if total is None else (y, total)
 
 
+def _plain_forward(self: Any, *inputs: Any, **named: Any) -> Any:
+    """The usual call of the usual norm. Compiled code checks all that this reads, at every step."""
+    if len(inputs) == 1 and not named and type(x := inputs[0]) is Tensor and not x.is_nested:
+        weight, eps = self.weight, self.eps
+        if weight.dtype in (x.dtype, FP32) and x.dtype in FLOATS:
+            if _is_left_to_inductor(x):
+                return self.normfuse_class.forward(self, x)
+            return rms_norm(
+                x, weight, DEFAULT_EPS if eps is None else eps, weight_offset=self.weight_offset,
+                round_before_weight=self.round_before_weight,
+                memory_efficient=self.memory_efficient,
+            )  # fmt: skip
+    return Swapped.forward(self, *inputs, **named)
+
+
 @cache
-def swapped_class(original: type, weight_name: str | None) -> type[Swapped]:
-    members: dict[str, Any] = {"original": original, "weight_name": weight_name}
+def swapped_class(original: Any, weight_name: str | None, form: Form) -> type[Swapped]:
+    members: dict[str, Any] = {"normfuse_class": original, "normfuse_form": form}
+    members["normfuse_weight"] = weight_name
     if weight_name is not None and weight_name != "weight":
-        members["weight"] = property(attrgetter(weight_name))
+        members["weight"] = property(lambda self: getattr(self, weight_name))
     if hasattr(original, "reset_parameters"):
         members["reset_parameters"] = original.reset_parameters
+    takes_any_call = form.rounds_alike and len(form.leading) > MOST_LEADING and not form.second
+    if takes_any_call and weight_name == "weight" and len(form.shape) == 1 and not form.group_size:
+        members["forward"] = _plain_forward
     return type(f"Normfuse{original.__name__}", (Swapped, original), members)
 
 
-def _blank(original: type, weight_name: str | None) -> Swapped:
-    return object.__new__(swapped_class(original, weight_name))
+def _blank(original: type, weight_name: str | None, form: Form) -> Swapped:
+    return object.__new__(swapped_class(original, weight_name, form))

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from torch import Tensor
 
-from normfuse._torch import mark_written, needs_only_autograd, needs_operator
+from normfuse._torch import mark_written, needs_operator
 from normfuse.ops import direct, general, recorded
 from normfuse.ops.direct import spell
 from normfuse.ops.experts import Source, with_source
@@ -84,10 +84,10 @@ def rms_norm(
     group = 0 if group_size is None else read_group_size(group_size)
     is_plain = quant is None and rstd_out is None
     if not is_plain or needs_operator(x, weight, out):
-        if is_plain and out is None and not group and needs_only_autograd(x, None, weight):
-            return recorded.norm(
-                x, None, weight, (eps, multiplier, weight_offset, flags, memory_efficient, prefetch)
-            )
+        if is_plain and out is None and not group:
+            options = eps, multiplier, weight_offset, flags, memory_efficient, prefetch
+            if (made := recorded.norm(x, None, weight, options)) is not None:
+                return made
         if not (is_plain or group) and (
             spelled := spell(x, None, weight, quant, out, False, rstd_out,
                              eps, multiplier, weight_offset, flags)
@@ -166,10 +166,10 @@ def add_rms_norm(
     is_plain = quant is None and rstd_out is None and out is not False
     if (not is_plain or type(residual) is not Tensor
             or needs_operator(x, residual, weight, out, residual_out)):
-        if (is_plain and out is None and residual_out is None and type(residual) is Tensor
-                and needs_only_autograd(x, residual, weight)):
+        if is_plain and out is None and residual_out is None and residual is not None:
             options = eps, multiplier, weight_offset, flags, memory_efficient, prefetch
-            return recorded.norm(x, residual, weight, options)  # type: ignore[no-any-return]
+            if (made := recorded.norm(x, residual, weight, options)) is not None:
+                return made  # type: ignore[no-any-return]
         if not is_plain and type(residual) is Tensor and (
             spelled := spell(x, residual, weight, quant, out, residual_out, rstd_out,
                              eps, multiplier, weight_offset, flags)

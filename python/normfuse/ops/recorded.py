@@ -1,6 +1,6 @@
-"""The short way for an eager call that needs a gradient, and no tracer's eye.
+"""The short ways for a plain norm that autograd or Dynamo records.
 
-It is the operator `norm` less the dispatcher, and saves the same tensors.
+An eager call is the operator `norm` less the dispatcher, and saves the same tensors.
 """
 
 from typing import Any
@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfuse.runtime.eager import new_like, run_flat
+from normfuse._torch import is_compiling, needs_only_autograd, needs_operator
+from normfuse.runtime.backends import BACKENDS
+from normfuse.runtime.eager import new_like, partials_shape, run_flat
 from normfuse.runtime.hints import hint_tail
 from normfuse.spec.flags import PDL
+from normfuse.torch_ops import library
 from normfuse.torch_ops.autograd import Forward, gradients
-from normfuse.torch_ops.library import new_rstd
 from normfuse.torch_ops.registry import bare_apply
 
 
@@ -24,28 +26,63 @@ class Norm(torch.autograd.Function):
         """Autograd looks at each argument, so all but the three tensors come as one."""
         eps, multiplier, weight_offset, flags, memory_efficient, prefetch = options
         y, total = new_like(x), None if residual is None else new_like(residual)
-        rstd = None if memory_efficient else new_rstd(x)
+        rstd = None if memory_efficient else library.new_rstd(x)
         hint = () if prefetch is None else hint_tail(prefetch, x)
         run_flat((x, residual, weight, y, total, rstd, None, None,
                   eps, multiplier, weight_offset, 1.0, flags, *hint))  # fmt: skip
-        ctx.call = Forward(
-            x.dtype, total is not None, float(eps), float(multiplier), float(weight_offset),
-            flags & PDL != 0,
-        )  # fmt: skip
-        ctx.set_materialize_grads(False)
+        ctx.call = x.dtype, options[:4]
         if total is None:
             ctx.save_for_backward(x, weight, rstd)
             return y
         ctx.save_for_backward(total, weight, rstd)
+        ctx.set_materialize_grads(False)
         if not any(ctx.needs_input_grad[:2]):
             ctx.mark_non_differentiable(total)
         return y, total
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, d_total: Tensor | None = None) -> Any:
+    def backward(ctx: Any, d_out: Any, *d_totals: Tensor | None) -> Any:
         saved, weight, rstd = ctx.saved_tensors
-        needs = ctx.needs_input_grad[:3]
-        return *gradients(ctx.call, saved, weight, rstd, d_out, d_total, needs), None
+        dtype, (eps, multiplier, weight_offset, flags) = ctx.call
+        d_total = d_totals[0] if d_totals else None
+        pdl, needs = flags & PDL != 0, ctx.needs_input_grad
+        # The usual call is spelled out. Its one gradient serves both x and the residual.
+        is_usual = needs[0] and needs[2] and multiplier == 1 and saved.dtype is dtype
+        if is_usual and not needs_operator(d_out, saved, weight, d_total) and (
+            d_out.ndim < 4 or (d_total is None and d_out.is_contiguous() and saved.is_contiguous())
+        ):  # fmt: skip
+            device, d_x, d_weight = d_out.device, new_like(d_out), new_like(weight)
+            partials = d_out.new_empty(partials_shape(device, d_out.shape), dtype=torch.float32)
+            try:
+                BACKENDS[device].backward(d_out, d_total, saved, weight, rstd, d_x, None, d_weight,
+                                          partials, eps, 1.0, weight_offset, 1.0, pdl)  # fmt: skip
+            except Exception:  # the operator serves `is_grads_batched`, and has words for the rest
+                pass
+            else:
+                return d_x, d_x if needs[1] else None, d_weight, None
+        scalars = float(eps), float(multiplier), float(weight_offset)
+        call = Forward(dtype, bool(d_totals), *scalars, pdl)
+        return *gradients(call, saved, weight, rstd, d_out, d_total, needs[:3]), None
 
 
-norm = bare_apply(Norm)
+_apply = bare_apply(Norm)
+
+
+def norm(x: Any, residual: Any, weight: Any, options: tuple[Any, ...]) -> Any:
+    """y, or (y, residual_out), or None if the call must take the general way."""
+    if needs_only_autograd(x, residual, weight):
+        return _apply(x, residual, weight, options)
+    # Compiled code checks every name that Dynamo read, and the general way reads hundreds.
+    memory_efficient, prefetch = options[4:]
+    tensors = [x, *(each for each in (residual, weight) if each is not None)]
+    if not (
+        is_compiling()
+        and prefetch is None
+        and all([isinstance(each, Tensor) for each in tensors])
+        and all([type(each) is float for each in options[:3]])
+    ):
+        return None
+    needs_gradient = torch.is_grad_enabled() and any([each.requires_grad for each in tensors])
+    saves_rstd = needs_gradient and not memory_efficient
+    y, total, _ = library.norm(x, residual, weight, *options[:4], saves_rstd)
+    return y if residual is None else (y, total)

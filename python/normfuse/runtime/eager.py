@@ -65,7 +65,7 @@ def _folded(tensor: Tensor | None, columns: int) -> Tensor | None:
 
 
 @lru_cache(256)
-def _partials_shape(device: torch.device, shape: torch.Size) -> tuple[int, int]:
+def partials_shape(device: torch.device, shape: tuple[int, ...]) -> tuple[int, int]:
     rows, width = prod(shape[:-1]), shape[-1]
     programs = devices.sm_count(device) * kernels.MAX_PROGRAMS_PER_SM
     most_launches = 2 * rows // MAX_LAUNCH_ROWS + 1  # each needs a row of its own
@@ -81,6 +81,6 @@ def run_backward(b: Backward) -> None:
         b = b._replace(rstd=_folded(b.rstd, 0), **folded)
     arguments = backward_to_ffi(b)
     if b.d_weight is not None:
-        shape = _partials_shape(device, d_out.shape)
+        shape = partials_shape(device, d_out.shape)
         arguments[_PARTIALS] = d_out.new_empty(shape, dtype=torch.float32)
     BACKENDS[device].backward(*arguments)

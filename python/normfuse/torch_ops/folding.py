@@ -64,6 +64,7 @@ def _change(node: Node, named: dict[str, Any]) -> None:
     values: list[Any] = [_value(each) if isinstance(each, Node) else each for each in node.args]
     with values[0].fake_mode:
         node.meta["val"] = node.target(*values)  # type: ignore[operator]
+    node.meta["eager_input_vals"] = tuple(values), {}  # whose strides Inductor will keep
     for user in node.users:
         user.meta["val"] = _value(node)[user.args[1]]
 

@@ -107,7 +107,7 @@ def _past_the_dispatcher(
 
 
 def define(schema: str, real: Any, fake: Any) -> Any:
-    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    name = LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides])
     operator, parameters = getattr(torch.ops.normfuse, name).default, schemas.parameters(schema)
     _torch.intercept(operator, partial(_past_the_dispatcher, parameters, real))
     PARAMETERS[operator] = parameters

@@ -14,7 +14,7 @@ from normfuse.runtime.request import POSITIONAL, Request, computes_scales
 from normfuse.spec.flags import OUT_IS_X, RESIDUAL_OUT_IS_RESIDUAL
 from normfuse.spec.formats import COMPUTED_SCALE_FLAGS
 from normfuse.spec.operands import FORWARD
-from normfuse.spec.table import Function, Scalar, Tensor
+from normfuse.spec.table import Function, Scalar, Table, Tensor
 
 Tail = tuple[tuple[str, int], ...]  # each argument's operand, and which request it belongs to
 
@@ -22,23 +22,31 @@ REQUEST_ARGUMENTS = POSITIONAL + 1
 HINT = "Tensor? prefetch=None"
 # By keyword after a tail, which can then still grow. An operator with a gradient may not do that.
 HINT_AFTER_TAIL = f", *, {HINT}"
-_MUTATED = [row.name for row in FORWARD.tensors if row.written or row.shape == "scales"]
 
 
-def _argument(row: Tensor | Scalar, suffix: str) -> str:
+def _mutated(table: Table) -> list[str]:
+    return [row.name for row in table.tensors if row.written or row.shape == "scales"]
+
+
+def _argument(row: Tensor | Scalar, suffix: str, table: Table = FORWARD) -> str:
+    mutated = _mutated(table)
     if isinstance(row, Scalar):
         return f"{type(row.default).__name__} {row.name}{suffix}" + (
             "" if row.positional else f"={row.default}"
         )
-    letter = chr(ord("a") + _MUTATED.index(row.name)) if row.name in _MUTATED else None
+    letter = chr(ord("a") + mutated.index(row.name)) if row.name in mutated else None
     alias = f"({letter}{suffix}!)" if letter else ""
     return f"Tensor{alias}? {row.name}{suffix}" + ("" if row.positional else "=None")
 
 
+def positional(table: Table = FORWARD, suffix: str = "") -> str:
+    """The operands that the FFI takes by position."""
+    return ", ".join(_argument(row, suffix, table) for row in table.rows if row.positional)
+
+
 def request(suffix: str) -> str:
     """A static scale is only read, so it has a place of its own."""
-    fields = [_argument(row, suffix) for row in FORWARD.rows if row.positional]
-    return ", ".join([*fields, f"int flags{suffix}", f"Tensor? scale{suffix}"])
+    return f"{positional(FORWARD, suffix)}, int flags{suffix}, Tensor? scale{suffix}"
 
 
 def _takes(row: Tensor | Scalar, functions: Sequence[Function]) -> bool:
