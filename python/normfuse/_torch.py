@@ -172,7 +172,7 @@ def rewrite_in_inductor(operator: Any, rewrite: Callable[[Any], None]) -> None:
 
 
 def lower_in_inductor(operator: Any, lowering: Callable[..., Any]) -> None:
-    """`lowering` may use the two functions below, or give NotImplemented for a plain call."""
+    """`lowering` may use the functions below, or give NotImplemented for a plain call."""
     table = _private("_inductor.lowering.lowerings", None)
     compiler = _private("_inductor.virtualized.V", None)
     if not (table and compiler and _private("_inductor.lowering.fallback_handler", None)):
@@ -180,7 +180,7 @@ def lower_in_inductor(operator: Any, lowering: Callable[..., Any]) -> None:
 
     def lower(*arguments: Any, **named: Any) -> Any:
         # Only the operator resolves a lazy negation, and exported C++ names it in stored files.
-        given = [each.meta.get("val") for each in compiler.graph.current_node.all_input_nodes]
+        given = [each.meta.get("val") for each in inductor_node().all_input_nodes]
         is_negated = any(isinstance(each, Tensor) and each.is_neg() for each in given)
         if not (is_negated or compiler.graph.cpp_wrapper) and (
             (results := lowering(*arguments, **named)) is not NotImplemented
@@ -189,6 +189,16 @@ def lower_in_inductor(operator: Any, lowering: Callable[..., Any]) -> None:
         return inductor_call(operator, *arguments, **named)
 
     table[operator] = lower
+
+
+def inductor_node() -> Any:
+    """The one that is being lowered."""
+    return torch._inductor.virtualized.V.graph.current_node
+
+
+def inductor_tunes_gemms() -> bool:
+    config = import_module("torch._inductor.config")
+    return bool(config.max_autotune or config.max_autotune_gemm)
 
 
 def inductor_buffer(shape: Any, dtype: torch.dtype, device: torch.device) -> Any:

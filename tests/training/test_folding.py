@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch._inductor import config
+from torch._inductor.utils import run_and_get_code
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
@@ -69,6 +70,28 @@ def test_a_swapped_models_adds_fold_in_both_passes(autocast):
         gradients = (torch.autograd.grad(y, leaves, d_out) for y in (found, wanted))
         for ours, theirs in zip(*gradients, strict=True):
             assert (ours - theirs).float().norm() < 0.01 * theirs.float().norm()
+
+
+@pytest.mark.parametrize("shape", [(6, 64), (2, 3, 64)], ids=str)
+def test_the_gemms_sum_the_gradient_of_a_norm_with_three_readers(shape):
+    def block(x, w, *projections):
+        y = normfuse.rms_norm(x, w)
+        return [linear(y, each) for each in projections]
+
+    shapes = shape, (64,), (64, 64), (16, 64), (32, 64)
+    leaves = [randn(*each, dtype=FP32, device=DEVICE).requires_grad_() for each in shapes]
+    incoming = [torch.randn_like(y) for y in block(*leaves)]
+    found, (_, code) = run_and_get_code(
+        lambda: torch.autograd.grad(compiled(block, [])(*leaves), leaves, incoming)
+    )
+    wanted = torch.autograd.grad(block(*leaves), leaves, incoming)
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    assert code.count("launch_addmm.default(") == 2 and code.count("launch_backward.default(") == 1
+
+
+def test_a_lazily_negated_input_keeps_its_sign():
+    x = torch.complex(*randn(2, 3, 64, dtype=FP32, device=DEVICE)).conj().imag
+    assert_same_bits(compiled(norm, [])(x), norm(x.resolve_neg()))
 
 
 def norm(x):

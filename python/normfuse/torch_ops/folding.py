@@ -10,15 +10,23 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from normfuse._torch import JOINT_PASSES, rewrite_in_inductor
+from normfuse._torch import JOINT_PASSES, inductor_tunes_gemms, rewrite_in_inductor
 from normfuse.spec.constants import WANT_RESIDUAL
 from normfuse.spec.flags import ROUND_BEFORE_WEIGHT, ROUND_SUM
 from normfuse.torch_ops import library
-from normfuse.torch_ops.registry import ONCE_IMPORTED, PARAMETERS
+from normfuse.torch_ops.registry import ONCE_IMPORTED, PARAMETERS, define
 from normfuse.torch_ops.roles import by_name
 
 _HALVES = torch.bfloat16, torch.float16
 _CAST = "prims.convert_element_type.default"
+
+# An addmm that may overwrite its first argument, where torch's would copy it.
+accumulate = define(
+    "accumulate(Tensor total, Tensor a, Tensor b) -> Tensor",
+    torch.addmm,
+    torch.addmm,
+)
+PRODUCTS = torch.ops.aten.mm.default, accumulate
 
 
 def _value(node: Node) -> Any:
@@ -117,9 +125,45 @@ def _fold_gradient_add(node: Node) -> None:
         node.graph.erase_node(total)
 
 
+def _product_in(term: Node) -> Node | None:
+    """The matrix product that this is, or is a view of, if nothing else reads either."""
+    is_view = term.target is torch.ops.aten.view.default
+    product = term.all_input_nodes[0] if is_view else term
+    is_private = len(term.users) == len(product.users) == 1
+    return product if is_private and product.target in PRODUCTS else None
+
+
+def _fold_into_products(total: Node, backward: Node) -> None:
+    """y feeds several projections, so its gradient is a sum of their products. Inductor would take
+    that sum inside a norm of its own. Beside ours, the GEMMs take it."""
+    if not _terms(total, backward):
+        return
+    for term in total.all_input_nodes:
+        _fold_into_products(term, backward)
+    found = sorted((p, term) for term in total.all_input_nodes if (p := _product_in(term)))
+    if len(found) != 2:
+        return
+    (first, first_term), (second, second_term) = found
+    a, b = _value(first), _value(second)
+    if second.target is not accumulate and a.dtype == b.dtype and _are_equal(a.shape, b.shape):
+        with total.graph.inserting_after(second):
+            new = total.graph.call_function(accumulate, (first, *second.args))
+        new.meta = {k: v for k, v in second.meta.items() if k != "eager_input_vals"}
+        total.replace_all_uses_with(second_term)
+        second.replace_all_uses_with(new)
+        for old in total, second, *({first_term} - {first}):
+            total.graph.erase_node(old)
+
+
+def _fold_backward(node: Node) -> None:
+    _fold_gradient_add(node)
+    if not inductor_tunes_gemms():
+        _fold_into_products(node.all_input_nodes[0], node)
+
+
 def _register() -> None:
     rewrite_in_inductor(library.norm, _fold_add)
-    rewrite_in_inductor(library.norm_backward, _fold_gradient_add)
+    rewrite_in_inductor(library.norm_backward, _fold_backward)
 
 
 ONCE_IMPORTED[JOINT_PASSES] = _register

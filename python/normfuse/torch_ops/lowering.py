@@ -4,6 +4,7 @@ It allocates the outputs, or reuses dead buffers, and then makes one call with t
 Those were checked as the graph was traced.
 """
 
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -16,35 +17,45 @@ from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.request import POSITIONAL
 from normfuse.spec import constants
 from normfuse.spec.operands import BACKWARD
-from normfuse.torch_ops import library, schemas
+from normfuse.torch_ops import folding, library, schemas
 from normfuse.torch_ops.registry import LIBRARY, ONCE_IMPORTED, PARAMETERS
 
 FP32 = torch.float32
 
 
-def _define(name: str, parameters: str, function: str) -> Any:
-    def launch(*arguments: Any) -> None:
-        getattr(BACKENDS[arguments[0].device], function)(*arguments)
+def _define(schema: str, kernel: Callable[..., Any]) -> Any:
+    """An operator that only Inductor's code calls, and so with plain tensors once it is traced."""
 
     def unless_traced(dispatch: Any) -> Any:
         def call(*arguments: Any, **named: Any) -> Any:
             if type(arguments[0]) is not Tensor or named:
                 return dispatch(*arguments, **named)
-            return getattr(BACKENDS[arguments[0].device], function)(*arguments)
+            return kernel(arguments)
 
         return call
 
-    LIBRARY.define(f"{name}({parameters}) -> ()")
+    def dispatched(*arguments: Any) -> None:
+        kernel(arguments)
+
+    name = LIBRARY.define(f"{schema} -> ()")
     operator = getattr(torch.ops.normfuse, name).default
     _torch.intercept(operator, unless_traced)
-    LIBRARY.impl(name, launch, "CompositeExplicitAutograd")
+    LIBRARY.impl(name, dispatched, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, lambda *_: None, lib=LIBRARY)
     return operator
 
 
-_launch_norm = _define("launch_norm", f"Tensor x, {schemas.positional()}, int flags", "norm")
+_launch_norm = _define(
+    f"launch_norm(Tensor x, {schemas.positional()}, int flags)",
+    lambda arguments: BACKENDS[arguments[0].device].norm(*arguments),
+)
 _launch_backward = _define(
-    "launch_backward", f"Tensor d_out, {schemas.positional(BACKWARD)}, bool pdl", "backward"
+    f"launch_backward(Tensor d_out, {schemas.positional(BACKWARD)}, bool pdl)",
+    lambda arguments: BACKENDS[arguments[0].device].backward(*arguments),
+)
+_launch_addmm = _define(
+    "launch_addmm(Tensor(a!) total, Tensor a, Tensor b)",
+    lambda arguments: Tensor.addmm_(*arguments),
 )
 
 
@@ -89,6 +100,14 @@ def _norm_backward(d_out: Any, d_total: Any, saved: Any, weight: Any, rstd: Any,
     return _or_empty(d_out, d_x, d_residual, d_weight)
 
 
+def _accumulate(total: Any, a: Any, b: Any) -> Any:
+    source = _torch.inductor_node().args[0]
+    if len(source.users) > 1 or source.target not in folding.PRODUCTS:
+        return NotImplemented
+    _torch.inductor_call(_launch_addmm, total, a, b)
+    return total
+
+
 def _lower(operator: Any, lowering: Any) -> None:
     def by_name(*arguments: Any, **named: Any) -> Any:
         """A call that gives any optional argument stays a call of the operator."""
@@ -102,6 +121,7 @@ def _lower(operator: Any, lowering: Any) -> None:
 
 
 def _register() -> None:
+    _lower(folding.accumulate, _accumulate)
     _lower(library.norm, _norm)
     _lower(library.norm_into, _norm_into)
     _lower(library.norm_backward, _norm_backward)
