@@ -43,6 +43,15 @@ one_level_of_autograd = _private("_functorch.utils.enable_single_level_autograd_
 
 # The kernels write behind torch's back. Autograd needs to hear of it, to protect saved tensors.
 mark_written = _private("_C._increment_version", torch.autograd.graph.increment_version)
+_set_versions = _private("_C._autograd._unsafe_set_version_counter", lambda tensors, versions: None)
+_backward_pass = _private("_C._current_graph_task_id", lambda: -1)
+
+
+def forget_writes(tensor: Tensor) -> None:
+    """For a tensor whose value means nothing, so that a backward pass may use it all the same."""
+    if _backward_pass() == -1:
+        _set_versions((tensor,), (0,))
+
 
 current_raw_stream: Callable[[int], int] = _private(
     "_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream, True

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import normfuse
 from oracle import assert_same_bits, norm
@@ -202,6 +203,35 @@ def in_order(rank, n):
 
 def test_inductor_keeps_the_order_of_both_passes():
     spawn(in_order, 2)
+
+
+def block_by_block(rank, n, compiler):
+    comm = normfuse.Communicator(max_tokens=2 * ROWS, hidden=WIDTH, dtype=FP32, timeout=120.0)
+
+    def block(x, w):
+        return comm.reduce_scatter_rms_norm(comm.all_gather(x).sin(), x, w)[0]
+
+    def recomputed(x, w):
+        return checkpoint(block, x, w, use_reentrant=False)
+
+    def gradients(step):
+        t = tensors(rank, comm.device, FP32)
+        # Two microbatches of two blocks, all before any backward pass.
+        losses = [step(step(t[name], t["w"]), t["v"]).sin().sum() for name in "xr"]
+        for loss in losses:
+            loss.backward()
+        return [each.grad for each in t.values()]
+
+    for step in block, recomputed:
+        found = gradients(torch.compile(step, fullgraph=True, backend=compiler))
+        torch.testing.assert_close(found, gradients(block), rtol=1e-4, atol=1e-4)
+    comm.check()
+    dist.barrier()
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
+def test_several_compiled_calls_before_their_backward_passes(compiler):
+    spawn(block_by_block, 2, compiler)
 
 
 def skips_its_backward_pass(rank, n):

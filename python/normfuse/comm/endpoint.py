@@ -6,8 +6,15 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from normfuse._torch import current_raw_stream, is_compiling, mark_written, needs_operator
+from normfuse._torch import (
+    current_raw_stream,
+    forget_writes,
+    is_compiling,
+    mark_written,
+    needs_operator,
+)
 from normfuse.comm.call import Call, Settings
 from normfuse.comm.checks import read_tag
 from normfuse.comm.connection import Connection, leaving
@@ -25,6 +32,7 @@ from normfuse.torch_ops import library, registry, schemas
 # An operator's arguments can name an endpoint only by number.
 _ENDPOINTS: WeakValueDictionary[int, "Endpoint"] = WeakValueDictionary()
 _numbers = count()
+_BACKWARD_ORDERS = WeakTensorKeyDictionary()
 
 
 class Endpoint:
@@ -196,6 +204,13 @@ class Traced(NamedTuple):
     def settings(self) -> Settings:
         return self.end.settings
 
+    def for_backward(self, gradient: Tensor) -> "Traced":
+        """A graph's backward pass orders its calls by a tensor of its own. Autograd would save
+        `order`, and then refuse it once another backward pass had written it."""
+        if self.order not in _BACKWARD_ORDERS:
+            _BACKWARD_ORDERS[self.order] = gradient.new_zeros(1)
+        return Traced(self.end, _BACKWARD_ORDERS[self.order])
+
     def serves(self, *call: object) -> bool:
         return False
 
@@ -213,6 +228,7 @@ _spell_tail = schemas.tail_speller(schemas.COLLECTIVE, "1", "2")
 
 def _run_traced(order: Tensor, number: int, *flat: Any, prefetch: Tensor | None = None) -> None:
     end = endpoint_numbered(number)
+    forget_writes(end.order)  # a graph that recomputes a collective has saved it
     op, x, _, gathered, _, counts = flat[:6]
     middle, last = 6 + schemas.REQUEST_ARGUMENTS, 6 + 2 * schemas.REQUEST_ARGUMENTS
     requests, tail = (flat[6:middle], flat[middle:last]), flat[last + 1 :]

@@ -47,7 +47,8 @@ def _is_recorded(x: Any, *others: Any) -> bool:
 
 def _transposed(ctx: Any, op: int, gradient: Tensor) -> Tensor:
     """Its tag differs from the forward pass's, so that neither can be matched with the other."""
-    return plain(ctx.end, _TRANSPOSE[op], gradient, ctx.counts, None, -1 - ctx.tag, None, ctx.sms)
+    end: Any = ctx.end.for_backward(gradient) if isinstance(ctx.end, Traced) else ctx.end
+    return plain(end, _TRANSPOSE[op], gradient, ctx.counts, None, -1 - ctx.tag, None, ctx.sms)
 
 
 class _Plain(torch.autograd.Function):
