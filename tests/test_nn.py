@@ -101,7 +101,7 @@ def test_the_report_says_what_was_left_and_why():
     class LlamaRMSNorm(torch.nn.Module):
         """Only the name is Hugging Face's."""
 
-    shared = torch.nn.RMSNorm((2, 4), 0.5).eval()
+    shared = torch.nn.RMSNorm((1, 4), 0.5).eval()
     reasons = {
         LlamaRMSNorm(): "arithmetic of LlamaRMSNorm",
         torch.nn.LayerNorm(8): "arithmetic of LayerNorm",
@@ -118,7 +118,7 @@ def test_the_report_says_what_was_left_and_why():
         assert model[index] is module and cause in reason and reason in str(report)
     new = model[4]
     assert new is model[5] and new.weight is weight and model[6].weight is None
-    assert (new.eps, new.normalized_shape, new.training) == (0.5, (2, 4), False)
+    assert (new.eps, new.normalized_shape, new.training) == (0.5, (1, 4), False)
     assert isinstance(new, nn.RMSNorm) and new.memory_efficient
 
 

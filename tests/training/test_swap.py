@@ -96,6 +96,43 @@ def test_a_users_own_norm_keeps_its_results_and_gradients(name):
         assert (ours - theirs).float().norm() < 0.01 * theirs.float().norm()
 
 
+def optional_residual(x, residual, w):
+    return llama(x, w) if residual is None else (llama(x + residual, w), x + residual)
+
+
+@pytest.mark.parametrize(
+    ("module", "eps"),
+    [
+        *((NORMS[name], 1e-5) for name in ("a residual", "a gate first", "a gate after")),
+        (partial(OwnOfTwo, optional_residual), 1e-5),
+        (partial(Own, lambda x, w: (n(x, 1e-30) * w).to(x.dtype)), 1e-30),
+    ],
+)
+def test_eps_is_found_where_it_barely_shows(module, eps):
+    module = module()
+    assert nn.swap_norms(module).swapped and module.eps == eps
+
+
+def test_norms_that_differ_in_a_buffer_are_tried_apart():
+    class Masked(Own):
+        def forward(self, x):
+            return llama(x, self.gain) if self.mask is None else llama(x, self.gain) * self.mask
+
+    model = Sequential(Masked(None), Masked(None), Masked(None))
+    for module, mask in zip(model, (None, torch.zeros(WIDTH), None), strict=True):
+        module.register_buffer("mask", mask)
+    assert list(nn.swap_norms(model).swapped) == ["0", "2"]
+
+
+def test_a_compiled_norm_of_heads_has_the_eager_ones_options_and_dtype():
+    module, x = Own(llama, FP32), randn(2, 3, 4, WIDTH, device=DEVICE)
+    torchs = torch.nn.RMSNorm(WIDTH, device=DEVICE)
+    nn.swap_norms(Sequential(module, torchs))
+    for each in module, torchs:
+        each.eps, each.weight_offset = 0.5, 1.0
+        torch.testing.assert_close(torch.compile(each, backend="aot_eager")(x), each(x))
+
+
 class Counting(Own):
     calls = 0
 
@@ -106,7 +143,7 @@ class Counting(Own):
 
 class Noisy(Own):
     def forward(self, x):
-        return llama(x, self.gain) * (1 if self.training else 2)
+        return llama(x, self.gain) if self.training else llama(x, self.gain) * 2
 
 
 class Scaled(Own):
@@ -143,6 +180,8 @@ DOUBTFUL = {
     "a stopped gradient": (Own, lambda x, w: llama(x, w.detach()), "it uses detach"),
     "a gradient cut off quietly": (Own, lambda x, w: llama(x, torch.no_grad()(w.clone)()), "it uses|gradients differ"),
     "channels first": (Own, lambda x, w: w * (x * (x.pow(2).mean(1, True) + 1e-5).rsqrt()), "input's shape"),
+    "channels first if they can be": (Own, lambda x, w: w.view(-1, 1, 1) * x if x.ndim == 4 and x.shape[1] == WIDTH else llama(x, w), "channels come first"),
+    "a factor that is 1 for now": (Own, lambda x, w: 1.0 * llama(x, w), "a factor of 1"),
     "a squeeze": (Own, lambda x, w: llama(x, w).squeeze(1), "input's shape"),
     "all in 16 bits": (Own, lambda x, w: x * (x.pow(2).mean(-1, True) + 1e-5).rsqrt() * w, "rounds 16-bit"),
     "another gate": (OwnOfTwo, lambda x, z, w: llama(x, w) * z, "results differ"),
@@ -249,7 +288,9 @@ def test_a_replaced_forward_is_left():
 
 def test_a_swapped_norm_can_be_copied_and_pickled():
     module, x = torch.nn.RMSNorm(WIDTH, 0.5), torch.randn(2, WIDTH)
+    module.forward = module.forward  # as Accelerate leaves it
     nn.swap_norms(module)
+    assert type(type(module)(8)) is torch.nn.RMSNorm
     torch.save(module, file := io.BytesIO())
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     for twin in copy.deepcopy(module), pickle.loads(pickle.dumps(module)), loaded:

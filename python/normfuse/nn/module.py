@@ -43,6 +43,18 @@ def placed_like(tensor: Tensor, x: Any) -> Tensor:
     return shard
 
 
+def as_rows(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """With its last dimensions, which must be `shape`, as one. No shape stands for any width."""
+    if not shape:
+        return tensor
+    is_plain = len(shape) == 1 and type(tensor) is Tensor and not tensor.is_nested
+    if is_plain and tensor.ndim and tensor.shape[-1] == shape[0]:
+        return tensor  # the norm checks the rest
+    if expect_tensor(name, tensor).shape[-len(shape) :] != shape:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, but must end in {list(shape)}")
+    return tensor if len(shape) == 1 else tensor.flatten(-len(shape))
+
+
 class RMSNorm(torch.nn.RMSNorm):
     """torch.nn.RMSNorm on normfuse's kernels. The keyword options are those of `add_rms_norm`.
 
@@ -79,22 +91,12 @@ class RMSNorm(torch.nn.RMSNorm):
         keep_second_input(self)
         return handle
 
-    def _rows(self, name: str, tensor: Tensor) -> Tensor:
-        shape = self.normalized_shape
-        is_plain = len(shape) == 1 and type(tensor) is Tensor and not tensor.is_nested
-        if is_plain and tensor.ndim and tensor.shape[-1] == shape[0]:
-            return tensor  # the norm checks the rest
-        if expect_tensor(name, tensor).shape[-len(shape) :] != shape:
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}, but must end in {list(shape)}"
-            )
-        return tensor if len(shape) == 1 else tensor.flatten(-len(shape))
-
     def forward(
         self, x: Tensor, residual: Tensor | None = None, *, prefetch: Tensor | None = None
     ) -> Any:
-        rows, weight = self._rows("x", x), self.weight
-        is_flat = len(self.normalized_shape) == 1
+        shape = self.normalized_shape
+        rows, weight = as_rows("x", x, shape), self.weight
+        is_flat = len(shape) == 1
         scale = None if weight is None else beside(weight if is_flat else weight.flatten(), x)
         eps = DEFAULT_EPS if self.eps is None else self.eps
         if residual is None:
@@ -107,7 +109,7 @@ class RMSNorm(torch.nn.RMSNorm):
         if type(x) is not Tensor:
             residual = placed_like(residual, x)
         y, total = add_rms_norm(
-            rows, beside(self._rows("residual", residual), x), scale, eps,
+            rows, beside(as_rows("residual", residual, shape), x), scale, eps,
             weight_offset=self.weight_offset, round_sum=self.round_sum,
             round_before_weight=self.round_before_weight, memory_efficient=self.memory_efficient,
             prefetch=prefetch,

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 _ROOTS = {"rsqrt", "sqrt", "rms_norm", "norm", "linalg_norm", "linalg_vector_norm"}
 _TAKE_NUMBERS = {"add", "radd", "iadd", "rms_norm"}
-_ALLOWED = _ROOTS | _TAKE_NUMBERS | set("""
-    mul rmul imul multiply div rdiv idiv truediv rtruediv itruediv true_divide reciprocal neg
-    pow ipow square mean sum exp sigmoid silu to type type_as float double half bfloat16 clone
+_SCALE = {"mul", "rmul", "imul", "multiply", "div", "idiv", "truediv", "itruediv", "true_divide"}
+_ALLOWED = _ROOTS | _TAKE_NUMBERS | _SCALE | set("""
+    rdiv rtruediv reciprocal neg pow ipow square mean sum exp sigmoid silu
+    to type type_as float double half bfloat16 clone
     contiguous view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as
     size dim ndimension numel len is_contiguous is_floating_point promote_types
     shape ndim dtype device
@@ -52,6 +53,8 @@ class Probe(TorchFunctionMode):
         given = *args, *kwargs.values()
         if any(id(each) in self._others for each in given):
             name = "a tensor of its own besides the weight"
+        elif name in _SCALE and any(type(each) in (int, float) and each == 1 for each in given):
+            name = "a factor of 1, which may be a setting"
         if name not in _ALLOWED:
             self._refused = self._refused or name  # in case the module catches the error
             raise Doubt(name)

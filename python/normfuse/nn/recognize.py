@@ -60,10 +60,12 @@ def _random(*shape: int, seed: int) -> Tensor:
 
 
 def _sample(shape: tuple[int, ...], has_weight: bool, count: int, exponents: range) -> _Sample:
-    """The rows of x differ in size, so that eps matters in some and not in others."""
+    """The rows differ in size, so that eps matters in some and not in others. A gate would
+    saturate, so the second input only shrinks."""
     sizes = torch.logspace(exponents.start, exponents.stop, _ROWS, dtype=FP32)
     inputs = [_random(_ROWS, *shape, seed=seed) for seed in range(count)]
-    inputs[0] *= sizes.view(-1, *[1] * len(shape))
+    for each, size in zip(inputs, (sizes, sizes.clamp(max=1)), strict=False):
+        each *= size.view(-1, *[1] * len(shape))
     weight = _random(*shape, seed=2).requires_grad_() if has_weight else None
     return _Sample(weight, [each.requires_grad_() for each in inputs])
 
@@ -120,7 +122,9 @@ def _candidates(probe: Probe, shape: tuple[int, ...], count: int) -> Iterator[Fo
     seconds: list[Any] = [(None, False)]
     if count == 2:
         seconds = [("residual", False), *product(("silu", "sigmoid"), (False, True))]
-    for eps, offset, group, second in product([*numbers, DEFAULT_EPS], numbers, groups, seconds):
+    # An eps too small to show in the results still keeps a row of zeros from NaN, so 0 comes last.
+    epsilons = [*reversed(numbers), DEFAULT_EPS]
+    for eps, offset, group, second in product(epsilons, numbers, groups, seconds):
         if eps >= 0 and not (group and second[0] == "residual"):
             yield Form(eps, offset, group, second[0], second[1], shape=shape)
 
@@ -162,6 +166,11 @@ def _with_ways_to_call(probe: Probe, sample: _Sample, form: Form) -> Form:
     usual = sample.led_by(next((each for each in _LEADING if len(each) in taken), ()))
     if not runs(usual, training=False):
         raise Doubt("it does not run in eval mode")
+    if sample.weight is not None and len(form.shape) == 1:
+        for others in (7,), (7, 7):  # it may tell channels that come first by their count
+            inputs = [_random(2, *form.shape, *others, seed=0)] * len(sample.inputs)
+            if form.shape != (7,) and probe(sample.weight, *inputs) is not None:
+                raise Doubt("it also takes inputs whose channels come first")
     is_optional = form.second is not None and runs(usual._replace(inputs=usual.inputs[:1]))
     return form._replace(leading=tuple(taken), second_is_optional=is_optional)
 

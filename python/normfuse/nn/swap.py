@@ -68,7 +68,7 @@ def _weight_of(module: Module) -> tuple[str | None, tuple[int, ...]]:
     shape = getattr(module, "normalized_shape", ()) if name is None else parameters[name].shape
     if not isinstance(shape, tuple) or (name and not shape) or prod(shape) > MAX_WIDTH:
         raise Doubt("its weight is no row")
-    if 0 in shape or 1 in shape:
+    if 0 in shape or (1 in shape and shape != getattr(module, "normalized_shape", None)):
         raise Doubt("its weight broadcasts")
     return name, tuple(shape)
 
@@ -98,7 +98,7 @@ class _Swapper:
         """A model's norms are mostly alike, and each kind is probed once."""
         settings = [
             (key, value if isinstance(value, int | float | str | None) else id(value))
-            for key, value in (vars(module) | dict(module.named_children())).items()
+            for key, value in (vars(module) | module._modules | module._buffers).items()
             if key not in vars(_BLANK) and key != "normalized_shape"
         ]
         key = type(module), name, shape, *settings

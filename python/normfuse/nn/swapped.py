@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from normfuse._torch import has_own_dispatch, is_compiling
-from normfuse.nn.module import DEFAULT_EPS, RMSNorm, beside, placed_like
+from normfuse.nn.module import DEFAULT_EPS, RMSNorm, as_rows, beside, placed_like
 from normfuse.nn.recognize import MOST_LEADING, Form
 from normfuse.ops.gated import gated_rms_norm
 from normfuse.ops.norm import add_rms_norm, rms_norm
@@ -48,9 +48,23 @@ def _obstacle(form: Form, x: Tensor, other: Tensor | None, weight: Tensor | None
     return None
 
 
-def _is_left_to_inductor(x: Tensor) -> bool:
-    """It fuses a head's norm with the rotation after it, in both passes."""
-    return x.ndim == 4 and is_compiling() and x.shape[-1] <= _WIDEST_HEAD
+def _own_forward(norm: "Swapped", x: Tensor, other: Tensor | None) -> Any:
+    forward = norm.normfuse_class.forward
+    if other is None:
+        return forward(norm, x)
+    if norm.normfuse_form.second is not None:
+        return forward(norm, x, other)
+    total = x + other
+    return forward(norm, total), total
+
+
+def _for_inductor(norm: "Swapped", x: Tensor, eps: float) -> Tensor:
+    """The formula in the open, since Inductor fuses a head's norm with the rotation after it."""
+    u = x.float()
+    n = u * torch.rsqrt(u.square().mean(-1, keepdim=True) + eps)
+    if norm.round_before_weight:
+        n = n.to(x.dtype).float()
+    return (n * (norm.weight.float() + norm.weight_offset)).to(x.dtype)
 
 
 class Swapped(RMSNorm):
@@ -60,17 +74,13 @@ class Swapped(RMSNorm):
     normfuse_form: Form
     normfuse_added: tuple[str, ...]  # the attributes that it has gained
 
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        """`type(norm)(...)` makes one of the original class, since other arguments need a trial."""
+        return cls.normfuse_class(*arguments, **options)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         state = self.__getstate__()  # type: ignore[no-untyped-call]
         return _blank, (self.normfuse_class, self.normfuse_weight, self.normfuse_form), state
-
-    def _own_forward(self, x: Tensor, other: Tensor | None) -> Any:
-        if other is None:
-            return self.normfuse_class.forward(self, x)
-        if self.normfuse_form.second is not None:
-            return self.normfuse_class.forward(self, x, other)
-        total = x + other
-        return self.normfuse_class.forward(self, total), total
 
     def forward(
         self, x: Any = None, residual: Any = None, *, prefetch: Tensor | None = None, **named: Any
@@ -89,11 +99,9 @@ class Swapped(RMSNorm):
         if obstacle := _obstacle(form, x, other, weight):
             if not is_compiling():
                 warn_once(f"A swapped {name} runs its own code, as {obstacle}")
-            return self._own_forward(x, other)
-        if other is None and _is_left_to_inductor(x):
-            return self._own_forward(x, None)
+            return _own_forward(self, x, other)
 
-        rows, is_flat = self._rows("x", x) if form.shape else x, len(form.shape) < 2
+        rows, is_flat = as_rows("x", x, form.shape), len(form.shape) < 2
         scale = None if weight is None else beside(weight if is_flat else weight.flatten(), x)
         eps = DEFAULT_EPS if self.eps is None else self.eps
         total = None
@@ -113,7 +121,7 @@ class Swapped(RMSNorm):
             raise TypeError(f"{name} has groups, and so takes no residual")
         else:
             y, total = add_rms_norm(
-                rows, beside(self._rows("residual", other) if form.shape else other, x), scale, eps,
+                rows, beside(as_rows("residual", other, form.shape), x), scale, eps,
                 weight_offset=self.weight_offset, round_sum=self.round_sum,
                 round_before_weight=self.round_before_weight,
                 memory_efficient=self.memory_efficient, prefetch=prefetch,
@@ -128,16 +136,19 @@ class Swapped(RMSNorm):
 def _plain_forward(self: Any, *inputs: Any, **named: Any) -> Any:
     """The usual call of the usual norm. Compiled code checks all that this reads, at every step."""
     if len(inputs) == 1 and not named and type(x := inputs[0]) is Tensor and not x.is_nested:
-        weight, eps = self.weight, self.eps
+        weight, eps = self.weight, DEFAULT_EPS if self.eps is None else self.eps
         if weight.dtype in (x.dtype, FP32) and x.dtype in FLOATS:
-            if _is_left_to_inductor(x):
-                return self.normfuse_class.forward(self, x)
+            if x.ndim == 4 and is_compiling() and x.shape[-1] == len(weight) <= _WIDEST_HEAD:
+                return _for_inductor(self, x, eps)
             return rms_norm(
-                x, weight, DEFAULT_EPS if eps is None else eps, weight_offset=self.weight_offset,
+                x, weight, eps, weight_offset=self.weight_offset,
                 round_before_weight=self.round_before_weight,
                 memory_efficient=self.memory_efficient,
             )  # fmt: skip
     return Swapped.forward(self, *inputs, **named)
+
+
+_plain_forward.__name__ = "forward"  # a bound method is pickled by its name
 
 
 @cache
