@@ -29,7 +29,6 @@ MODELS: dict[str, dict[str, int]] = {
     "qwen3": _COMMON | {"intermediate_size": 6144, "num_attention_heads": 16, "head_dim": 128},
 }
 LONGEST_SEQUENCE = 2048
-TURNS = 21
 
 
 def _both_passes(forward: Step, inputs: list[Tensor], incoming: list[Tensor]) -> None:
@@ -128,12 +127,12 @@ def train(model: Any, tokens: Tensor) -> Any:
     return loss.detach()
 
 
-def time_in_turns(context: Context, steps: dict[str, Step]) -> dict[str, float]:
+def time_in_turns(context: Context, steps: dict[str, Step], turns: int) -> dict[str, float]:
     """Each contender's median, in microseconds a step. A turn is a few steps back to back."""
     losses = {name: float(step()) for name, step in steps.items()}
     if not max(losses.values()) - min(losses.values()) < 0.01 * losses[OURS]:
         raise RuntimeError(f"the contenders' losses differ: {losses}")
-    turns, count = (TURNS, 3) if context.on_gpu else (1, 1)
+    turns, count = (turns, 3) if context.on_gpu else (1, 1)
     times, names = defaultdict(list), list(steps)
     for turn in range(turns):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
@@ -152,7 +151,8 @@ def _step_case(context: Context, label: str, models: dict[str, Any], rows: int) 
     tokens = torch.randint(VOCABULARY, shape, device=context.device)
     taking_part = {name: m for name, m in models.items() if name not in context.skipped - {OURS}}
     steps: dict[str, Step] = {name: partial(train, m, tokens) for name, m in taking_part.items()}
-    times = cache(partial(time_in_turns, context, steps))
+    turns = 15 if rows > LONGEST_SEQUENCE else 61  # a short step goes at the host's unsteady pace
+    times = cache(partial(time_in_turns, context, steps, turns))
     contenders = [(name, partial(lambda name: times()[name], name)) for name in steps]
     return Case(f"{shape[0]} x {shape[1]} {label}", label, list(contenders))
 
