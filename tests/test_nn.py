@@ -13,7 +13,6 @@ import pytest
 import torch
 
 from normfuse import nn
-from normfuse.cli import main
 from oracle import DTYPES, assert_accurate, assert_norm, assert_same_bits, norm, randn
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -168,15 +167,20 @@ def test_each_family_keeps_its_rounding(transformers):
     assert taken >= 10
 
 
-def test_the_census(transformers, capsys):
-    assert main(["census"]) == 0
-    *lines, last = capsys.readouterr().out.splitlines()
+def test_the_census(transformers):
+    def census(*types):
+        command = [sys.executable, "-m", "normfuse", "census", *types]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    result = census()
+    assert result.returncode == 0, result.stderr
+    *lines, last = result.stdout.splitlines()
     fully, counted = map(int, re.search(r"(\d+) of (\d+) model types", last).groups())
     assert counted >= 109 and fully / counted >= 105 / 109, last
     for name in "deepseek_v3", "phi3", "gpt_oss", "olmo2", "qwen3_next", "mamba2":
         assert any(line.startswith(f"{name}: fully swapped") for line in lines), name
-    assert main(["census", "lama"]) == 1
-    assert "no causal language model of type 'lama'" in capsys.readouterr().err
+    result = census("lama")
+    assert result.returncode == 1 and "no causal language model of type 'lama'" in result.stderr
 
 
 def small_model(transformers, family):

@@ -1,10 +1,12 @@
 """Every private name of torch's that normfuse uses, each with a public fallback.
 
-The private ones save host time. A torch that drops one makes calls slower, and none wrong.
+Most save host time. A torch that drops one makes calls slower, or refused, and none wrong.
 """
 
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from operator import attrgetter
 from types import SimpleNamespace
@@ -148,6 +150,12 @@ def has_tangent(tensors: list[Tensor]) -> bool:
     return _forward_ad._current_level >= 0 and (
         is_transforming() or any(forward_ad.unpack_dual(t).tangent is not None for t in tensors)
     )
+
+
+def uncompiled() -> AbstractContextManager[Any]:
+    """A `forward` may carry torch.compile as a decorator, but only if that has been imported."""
+    is_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
 
 
 def scaled_mm(a: Tensor, b: Tensor, scale: Tensor, out: Tensor) -> None:

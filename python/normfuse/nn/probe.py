@@ -5,15 +5,14 @@ it. One that clamps, draws a random number or reads a value is stopped.
 """
 
 import copy
-import sys
 import warnings
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.overrides import TorchFunctionMode
+
+from normfuse._torch import uncompiled
 
 _ROOTS = {"rsqrt", "sqrt", "rms_norm", "norm", "linalg_norm", "linalg_vector_norm"}
 _TAKE_NUMBERS = {"add", "radd", "iadd", "rms_norm"}
@@ -80,7 +79,7 @@ class Probe(TorchFunctionMode):
         stand_in = self._stand_in(weight, training)
         before = _state(stand_in)
         try:
-            with _uncompiled(), warnings.catch_warnings(), self:
+            with uncompiled(), warnings.catch_warnings(), self:
                 warnings.simplefilter("ignore")  # they would be of inputs that the user never gave
                 result = type(stand_in).forward(stand_in, *inputs)
         except Exception:
@@ -102,9 +101,3 @@ def _state(module: Module) -> dict[str, object]:
         return [*map(id, items)] if _is_container(value) else id(value)
 
     return {name: marks(value) for name, value in vars(module).items()}
-
-
-def _uncompiled() -> AbstractContextManager[Any]:
-    """A `forward` may carry torch.compile as a decorator, but only if that has been imported."""
-    is_in_use = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
