@@ -123,9 +123,10 @@ def needs_only_autograd(x: Any, residual: Any, weight: Any) -> bool:
         is_compiling()
         or type(x) is not Tensor
         or x.is_nested
-        or residual is False
-        or weight is False
-        or _any_unusual(x, residual, weight)
+        or x.is_neg()
+        or not x.ndim
+        or (residual is not None and (type(residual) not in _USUAL or residual.is_neg()))
+        or (weight is not None and (type(weight) not in _USUAL or weight.is_neg()))
         or _dispatch_modes() > 0
         or _is_jit_tracing()
         or _forward_ad._current_level >= 0

@@ -3,10 +3,11 @@
 An eager call is the operator `norm` less the dispatcher, and saves the same tensors.
 """
 
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like, is_grad_enabled
 
 from normfuse._torch import is_compiling, needs_only_autograd, needs_operator
 from normfuse.runtime.backends import BACKENDS
@@ -18,6 +19,21 @@ from normfuse.torch_ops.autograd import Forward, gradients
 from normfuse.torch_ops.registry import bare_apply
 
 
+@cache
+def _one_float(device: torch.device) -> Tensor:
+    return torch.empty((), dtype=torch.float32, device=device)
+
+
+@lru_cache(1024)
+def _likes(device: torch.device, shape: torch.Size) -> tuple[Tensor, Tensor]:
+    """Stand-ins for rstd and the partial sums, so that `empty_like` can make those too.
+
+    Autograd leaves the CPU's caches cold, and each other way to allocate is more code to fetch.
+    """
+    one = _one_float(device)
+    return one.expand(shape[:-1]), one.expand(partials_shape(device, shape))
+
+
 class Norm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -25,12 +41,14 @@ class Norm(torch.autograd.Function):
     ) -> Any:
         """Autograd looks at each argument, so all but the three tensors come as one."""
         eps, multiplier, weight_offset, flags, memory_efficient, prefetch = options
+        device = x.device
+        like_rstd, like_partials = _likes(device, x.shape)
         y, total = new_like(x), None if residual is None else new_like(residual)
-        rstd = None if memory_efficient else library.new_rstd(x)
-        hint = () if prefetch is None else hint_tail(prefetch, x)
-        run_flat((x, residual, weight, y, total, rstd, None, None,
-                  eps, multiplier, weight_offset, 1.0, flags, *hint))  # fmt: skip
-        ctx.call = x.dtype, options[:4]
+        rstd = None if memory_efficient else empty_like(like_rstd)
+        arguments = (x, residual, weight, y, total, rstd, None, None,
+                     eps, multiplier, weight_offset, 1.0, flags)  # fmt: skip
+        run_flat(arguments if prefetch is None else arguments + hint_tail(prefetch, x))
+        ctx.call = device, x.dtype, like_partials, eps, multiplier, weight_offset, flags & PDL != 0
         if total is None:
             ctx.save_for_backward(x, weight, rstd)
             return y
@@ -43,16 +61,23 @@ class Norm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Any, *d_totals: Tensor | None) -> Any:
         saved, weight, rstd = ctx.saved_tensors
-        dtype, (eps, multiplier, weight_offset, flags) = ctx.call
-        d_total = d_totals[0] if d_totals else None
-        pdl, needs = flags & PDL != 0, ctx.needs_input_grad
+        device, dtype, like_partials, eps, multiplier, weight_offset, pdl = ctx.call
+        d_total, needs = d_totals[0] if d_totals else None, ctx.needs_input_grad
         # The usual call is spelled out. Its one gradient serves both x and the residual.
-        is_usual = needs[0] and needs[2] and multiplier == 1 and saved.dtype is dtype
-        if is_usual and not needs_operator(d_out, saved, weight, d_total) and (
-            d_out.ndim < 4 or (d_total is None and d_out.is_contiguous() and saved.is_contiguous())
-        ):  # fmt: skip
-            device, d_x, d_weight = d_out.device, new_like(d_out), new_like(weight)
-            partials = d_out.new_empty(partials_shape(device, d_out.shape), dtype=torch.float32)
+        if (
+            needs[0]
+            and needs[2]
+            and multiplier == 1
+            and not is_grad_enabled()
+            and (not d_totals or saved.dtype is dtype)
+            and not needs_operator(d_out, d_total, None)
+            and (
+                d_out.ndim < 4
+                or (d_total is None and d_out.is_contiguous() and saved.is_contiguous())
+            )
+        ):
+            d_x, d_weight = new_like(d_out), empty_like(weight)
+            partials = empty_like(like_partials)
             try:
                 BACKENDS[device].backward(d_out, d_total, saved, weight, rstd, d_x, None, d_weight,
                                           partials, eps, 1.0, weight_offset, 1.0, pdl)  # fmt: skip
