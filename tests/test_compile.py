@@ -231,6 +231,13 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(library, name.split(",")[0]), operator_calls()[name])
 
 
+@pytest.mark.parametrize("name", ["norm, bare", "norm_into"])
+def test_an_operator_refuses_a_wrong_keyword(name):
+    operator = getattr(library, name.split(",")[0])
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"gait|at most"):
+        operator(*operator_calls()[name], gait=None)
+
+
 def compiled_collectives(rank, n):
     comm = normfuse.Communicator(max_tokens=32, hidden=256, timeout=120.0)
 

@@ -151,6 +151,9 @@ def functions(rank, n):
             assert_close(found, run(call, x, r, w, table, positions)[1])
             if at in (Shard(0), Shard(1), Replicate()):  # then nothing is sent
                 assert {y.placements for y in ys} == {(at,)}
+    rows = placed(x, Shard(0))
+    with pytest.raises(NotImplementedError, match="sharding strategy"):
+        normfuse.rms_norm(rows, out=rows)
     with torch.inference_mode():
         y = normfuse.rms_norm(placed(x, Shard(1)), placed(w, Shard(0)))
         assert torch.equal(whole(y), normfuse.rms_norm(x, w))

@@ -88,6 +88,7 @@ def _into(run: Any, tail: schemas.Tail, *suffixes: str) -> Any:
 
 
 def new(like: Tensor) -> Tensor:
+    """Unlike `eager.new_like` it asks nothing of the strides, which would tie a graph to them."""
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 

@@ -90,6 +90,8 @@ def _past_the_dispatcher(
             else:
                 if named:
                     rest = optional[len(arguments) - required :]
+                    if named.keys() - {*rest, "prefetch"}:
+                        return dispatch(*arguments, **named)  # which names the wrong keyword
                     given += tuple([named.get(name, defaults[name]) for name in rest])
                     hint = named.get("prefetch")
                 tensors = all_tensors(given + absent)
