@@ -12,7 +12,7 @@ def randn(*shape, dtype=torch.bfloat16, device="cpu"):
 
 
 def bits(tensor):
-    return tensor.detach().contiguous().view(INTEGERS[tensor.element_size()])
+    return tensor.detach().view(INTEGERS[tensor.element_size()]).contiguous()
 
 
 def assert_same_bits(actual, expected):

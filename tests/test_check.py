@@ -102,6 +102,12 @@ BROKEN_KERNELS = [
     ("dual", "dual_norm", lambda a: flip(second(a).out, 1)),
     ("fp8", "norm", lambda a: flip(first(a).values, 1)),
     ("fp8", "norm", lambda a: first(a).flags and flip(first(a).scales, 0)),
+    ("formats", "norm", lambda a: flip(first(a).values, 1)),
+    (
+        "formats",
+        "norm",
+        lambda a: "swizzled" in texts(a) and first(a).scales.view(torch.uint8)[-1].fill_(1),
+    ),
     ("backward", "backward", lambda a: flip(backward_from_ffi(a).d_x, 1)),
     ("weight-gradient", "backward", lambda a: flip(backward_from_ffi(a).d_weight, 1)),
     ("triton", "norm", lambda a: forced(a) == "triton" and flip(first(a).out, 1)),
@@ -232,16 +238,6 @@ def test_what_could_not_run_is_no_pass(run, use_backend):
     use_backend("jit")
     status, report = run("native")
     assert status == 3 and "they need the aot backend, and this is jit" in report
-
-
-def test_a_gpu_without_fp8_passes_without_it(run, monkeypatch):
-    def target_of(device, right=devices.target_of):
-        return right(device)._replace(fp8=False)
-
-    monkeypatch.setattr(devices, "target_of", target_of)
-    status, report = run("fp8", "batch-invariance")
-    assert (status, states_of(report)) == (0, {"fp8": "n/a", "batch-invariance": "ok"})
-    assert run("fp8")[0] == 3
 
 
 def test_with_no_gpu_it_says_that_no_kernel_was_checked(monkeypatch, capsys):

@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import embed
@@ -11,7 +11,7 @@ import toolchains
 
 from normfuse.spec.formats import FLOATS
 from normfuse.spec.natives import NATIVE_MODULES
-from normfuse.spec.targets import Target, target
+from normfuse.spec.targets import target
 from normfuse.spec.variants import VARIANTS
 
 
@@ -25,21 +25,20 @@ def compile_all(
 
     for arch in archs if with_native else []:
         toolchains.require_compiler(arch)  # fail now, not minutes from now
+    # One copy for both GPUs keeps a wheel with many of them small.
+    owners = {a: owner if (owner := target(a).runs_images_of) in archs else a for a in archs}
     images = {}
-    natives: dict[Target, list[Future[embed.Image | None] | None]] = {}
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        for gpu in map(target, archs):
+        for gpu in map(target, dict.fromkeys(owners.values())):
             print(f"Compiling the kernels for {gpu.name}", flush=True)
-            # One copy for both GPUs keeps a wheel with many of them small.
-            owner = target(gpu.runs_natives_of) if gpu.runs_natives_of in archs else gpu
-            natives[owner] = natives.get(owner) or [
-                pool.submit(native.image, module, dtype, owner, generated) if with_native else None
+            natives = [
+                pool.submit(native.image, module, dtype, gpu, generated) if with_native else None
                 for module in NATIVE_MODULES
                 for dtype in FLOATS
             ]
             tritons = [pool.submit(triton_images.image, variant, gpu) for variant in VARIANTS]
-            images[gpu.name] = [job.result() if job else None for job in tritons + natives[owner]]
-    return images
+            images[gpu.name] = [job.result() if job else None for job in (*tritons, *natives)]
+    return {arch: images[owners[arch]] for arch in archs}
 
 
 def main() -> None:

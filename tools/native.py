@@ -40,7 +40,7 @@ def command(module: str, dtype: str, target: Target, generated: Path) -> list[st
         flags += ["--no-gpu-bundle-output", "-nogpuinc", "-nogpulib", "-ffp-contract=off"]
         flags += ["-mcode-object-version=5"]  # Triton's, so that one runtime can load both
     else:
-        flags = [f"-arch={target.name}{target.arch_suffix}", "-fmad=false"]
+        flags = [f"-arch={target.native_arch}", "-fmad=false"]
     return [require_compiler(target.name), *flags, "-O3", *source_flags(module, dtype, generated)]
 
 

@@ -11,6 +11,7 @@ of the clusters' barriers overflows and a launch fails.
 import argparse
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor
 
 import normfuse
 from normfuse import Communicator, Experts, Fp8
+from normfuse.cli.check.formats import EVERY_FORMAT
 from normfuse.comm.communicator import TransportName
 
 # Between them these take each of the CUDA kernels, and resident, looping and unaligned tiles.
@@ -48,6 +50,19 @@ def local_norms() -> None:
         inputs = [tensor.requires_grad_() for tensor in (x, residual, weight)]
         outputs = normfuse.add_rms_norm(x, residual, weight)
         torch.autograd.grad(outputs, inputs, [random(rows, width), random(rows, width)])
+
+
+def formats() -> None:
+    """Each layout's last tile is partly padding, in its rows and in its columns."""
+    for rows, width in (3, 192), (2, 4096), (200, 1024), (2, 20480):
+        x, other, weight = random(rows, width), random(rows, width), random(width)
+        unaligned = random(rows, width + 1)[:, 1:]
+        for quant in EVERY_FORMAT:
+            quant = replace(quant, keep_unquantized=False)
+            if normfuse.supports(width, quant=quant):
+                normfuse.rms_norm(x, weight, quant=quant)
+                normfuse.add_rms_norm(x, other, weight, quant=quant)
+                normfuse.gated_rms_norm(unaligned, other, weight, group_size=64, quant=quant)
 
 
 def experts(tokens: int, width: int) -> Experts:
@@ -100,6 +115,7 @@ def calls(comm: Communicator, width: int) -> list[Callable[[], object]]:
     weight, quarter = random(width), width // 32 * 8
     fp8 = normfuse.rms_norm_fp8(x, quant=Fp8("row"))
     fused = partial(comm.all_reduce_rms_norm, x, residual, weight, residual_out=total)
+    in_blocks = () if width % 128 else EVERY_FORMAT[1:3]
     parts = weight[: 2 * quarter], weight[:quarter]
     out1, out2 = (random(n, len(part)) for part in parts)
     return [
@@ -113,6 +129,7 @@ def calls(comm: Communicator, width: int) -> list[Callable[[], object]]:
         ),
         partial(comm.reduce_scatter, experts(n, width), out=y[:1]),
         partial(fused, quant=Fp8("row"), out=fp8),
+        *(partial(fused, quant=q, out=normfuse.rms_norm(x, quant=q)) for q in in_blocks),
         partial(
             comm.reduce_scatter_rms_norm, x, residual[:1], weight, out=y[:1], residual_out=total[:1]
         ),
@@ -150,6 +167,7 @@ def main() -> None:
     arguments = parser.parse_args()
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     local_norms()
+    formats()
     fusions()
     rotations()
     torch.cuda.synchronize()

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from normfuse import Communicator, Fp8, supports
+from normfuse import Communicator
 from normfuse.cli.check.ranks import Ranks
 from normfuse.cli.check.soak import Plan, Soak
 from normfuse.cli.check.world import World
@@ -42,7 +42,7 @@ def soak(n: int, options: argparse.Namespace) -> bool:
         first, reported = WRAP - min(options.calls // 2, 5000), 0.0
         for comm in comms:
             counters(comm).fill_((first - WRAP) << layout.TICKET_BITS)
-        rounds = Soak(ranks, plan, has_fp8=bool(supports(128, quant=Fp8())))
+        rounds = Soak(ranks, plan)
         for calls, seconds, wrong, mismatch in rounds.run(options.calls, options.seconds):
             if mismatch:
                 print(f"First wrong: {mismatch}")

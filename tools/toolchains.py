@@ -9,7 +9,7 @@ import sys
 
 import spec_only  # noqa: F401
 
-from normfuse.spec.targets import BUILDABLE, RELEASED
+from normfuse.spec.targets import BUILDABLE, RELEASED, target
 
 
 def _output_of(*command: str) -> str:
@@ -35,11 +35,17 @@ def architectures(listed: str) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def _least_nvcc(arch: str) -> tuple[int, int]:
+    """12.9 is the first that compiles for a family of GPUs."""
+    return (12, 4) if target(arch).native_arch == arch else (12, 9)
+
+
 def _serves(compiler: str, arch: str) -> bool:
     if arch.startswith("gfx"):
         return bool(re.search(r"version [2-9]\d", _output_of(compiler, "--version")))
-    recent = re.search(r"release (12\.[4-9]|1[3-9])", _output_of(compiler, "--version"))
-    return bool(recent) and arch in _output_of(compiler, "--list-gpu-code").split()
+    release = re.search(r"release (\d+)\.(\d+)", _output_of(compiler, "--version"))
+    is_recent = release is not None and (int(release[1]), int(release[2])) >= _least_nvcc(arch)
+    return is_recent and arch in _output_of(compiler, "--list-gpu-code").split()
 
 
 def _variable(arch: str) -> str:
@@ -65,7 +71,7 @@ def find_compiler(arch: str) -> str | None:
 def require_compiler(arch: str) -> str:
     compiler = find_compiler(arch)
     if compiler is None:
-        nvcc = "nvcc 12.4 or later, with it in `nvcc --list-gpu-code`"
+        nvcc = "nvcc {}.{} or later, with it in `nvcc --list-gpu-code`".format(*_least_nvcc(arch))
         needed = "clang 20 or later" if arch.startswith("gfx") else nvcc
         if chosen := chosen_compiler(arch):
             needed += f", which {chosen} is not"

@@ -17,7 +17,8 @@ import torch
 
 from normfuse.cli.bench.peers import Peers
 from normfuse.cli.bench.timing import FEW_ROWS, Context, Step, time_steps
-from normfuse.ops.outputs import Fp8, with_out
+from normfuse.ops.outputs import with_out
+from normfuse.ops.quant import Fp8, Mx, Nvfp4, Quant
 from normfuse.runtime import devices, objects
 from normfuse.runtime.request import Norm, Request, outputs_of, to_ffi
 from normfuse.spec import flags, rules
@@ -28,8 +29,16 @@ from normfuse.spec.targets import TARGETS
 WIDTHS = 128, 256, 512, 1024, 2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192, 16384
 ROWS_PER_SM = "1/64", "1/16", "1/8", "1/4", "1/2", "1", "2", "4", "16"
 MARGIN = 1.03  # below this, a win may be noise
-WITHOUT_RESIDUAL = "norm", "norm_fp8", "gate", "gate_options"
-QUANT = {"add_fp8": Fp8(), "norm_fp8": Fp8(), "row_fp8": Fp8("row"), "static_fp8": Fp8(0.02)}
+QUANT: dict[str, Quant] = {
+    "add_fp8": Fp8(),
+    "norm_fp8": Fp8(),
+    "row_fp8": Fp8("row"),
+    "static_fp8": Fp8(0.02),
+    "norm_mxfp8": Mx("fp8"),
+    "microscaled": Nvfp4(300.0),
+    "quantized": Fp8(packed=True),
+}
+BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 Random = Callable[..., torch.Tensor]
 Timer = Callable[[Sequence[Step], bool], float]
@@ -49,7 +58,9 @@ def choices(recipe: str) -> Iterator[Choice]:
     """All that the table has. The object refuses those that cannot serve a shape."""
     yield Choice(rules.TRITON)
     for kernel in NATIVE_KERNELS:
-        if kernel.module == "few_rows" and kernel.recipe.name == recipe:
+        if kernel.module == "few_rows" and (
+            kernel.recipe.name == recipe or (kernel.persistent and recipe in QUANT)
+        ):
             clusters = [1] if kernel.ctas == "one" else range(1, MAX_CLUSTER + 1)
             yield from (Choice(kernel.name, *pair) for pair in product(clusters, kernel.releases))
 
@@ -86,7 +97,7 @@ def example(recipe: str, rows: int, width: int, random: Random) -> list[Norm]:
     x, operands = (
         _experts(rows, width, random) if recipe == "experts" else (random(rows, width), {})
     )
-    residual = None if recipe in WITHOUT_RESIDUAL else random(rows, width)
+    residual = None if recipe.startswith(("norm", "gate", "quantized")) else random(rows, width)
     if recipe == "add_fp32":
         residual = random(rows, width).float()
     options = flags.PDL | (flags.ROUND_SUM if recipe == "options" else 0)
@@ -113,7 +124,7 @@ def _results(make: Callable[[], list[Norm]], choice: Choice | None) -> list[torc
     torch.manual_seed(0)
     norms = make()
     run(norms, choice)
-    return [out.flatten().view(torch.uint8) for _, r in norms for out in outputs_of(r)]
+    return [out.view(BITS[out.itemsize]) for _, r in norms for out in outputs_of(r)]
 
 
 def better_choice(
@@ -163,7 +174,7 @@ def tuned(
     edges = sorted({Fraction(0), *map(Fraction, bands)})
     for recipe, width, (low, high) in product(recipes, widths, pairwise(edges)):
         rows = int(high * sms)
-        if rows <= low * sms or (QUANT.get(recipe) == Fp8() and width % SCALE_BLOCK):
+        if rows <= low * sms or (recipe in QUANT and width % SCALE_BLOCK):
             continue
         if choice := better_choice(recipe, rows, width, context, timer):
             cell = (width, width), str(high), str(low), None

@@ -12,8 +12,9 @@ View view_of(const Tensor& tensor, int64_t column = 0) {
   return {tensor.data + column * step * tensor.bytes(), 0, row_stride, step};
 }
 
-Job job_for(const Request& request, const Tensor& x, int64_t width) {
-  Job job = request.job(x, width);
+Job job_for(const Request& request, const CollectiveRequest& r, int64_t width) {
+  Job job = request.job(r.x, r.result_rows, width);
+  job.place.inner = 1 << kPlaceShift;
   request.for_each([&](const auto& row, const Tensor& tensor) {
     View& view = job.*row.view = view_of(tensor);
     if (row.shape == Shape::kPerRow) std::swap(view.inner, view.column);  // it runs down the rows
@@ -54,7 +55,7 @@ int plan_parts(Plan& plan, const CollectiveRequest& r) {
   for (int i = 0; i < kMaxParts; column += columns[i++]) {
     if (widths[i] == 0) continue;
     Part& part = plan.parts[count++];
-    part.job = job_for(*requests[i], r.x, widths[i]);
+    part.job = job_for(*requests[i], r, widths[i]);
     part.job.x = view_of(r.x, column);
     part.copy = view_of(r.gathered, column);
     part.columns = static_cast<int32_t>(columns[i]);
@@ -63,7 +64,7 @@ int plan_parts(Plan& plan, const CollectiveRequest& r) {
   }
 
   // An owner relays plain sums, unless it alone has the residual: then it relays y.
-  plan.owner_job = copy_only.job(r.x, width);
+  plan.owner_job = copy_only.job(r.x, r.rows, width);
   if (r.is_sharded() && count) {
     Job& job = plan.parts[0].job;
     plan.owner_job = job;

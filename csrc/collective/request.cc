@@ -41,6 +41,7 @@ CollectiveRequest::CollectiveRequest(Arguments& arguments, const Limits& limits,
   const int64_t own[] = {first_row[rank + 1] - first_row[rank], x.width()},
                 whole[] = {rows, x.width()};
   const Sizes shape = {op == kReduceScatter ? own : whole, 2};
+  result_rows = shape.rows();
   OverlapCheck overlaps;
   overlaps.reads(x);
   overlaps.reads(add_in);

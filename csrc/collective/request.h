@@ -21,8 +21,9 @@ struct CollectiveRequest {
   Prefetch prefetch;
   int max_sms;
   int64_t tag = 0;
-  Request first, second;  // only a gather with a dual norm uses the second
-  int64_t rows = 0;       // of the whole tensor
+  Request first, second;    // only a gather with a dual norm uses the second
+  int64_t rows = 0;         // of the whole tensor
+  int64_t result_rows = 0;  // on this rank
   int32_t first_row[kMaxRanks + 1] = {};
 
  private:

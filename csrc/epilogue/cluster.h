@@ -67,6 +67,7 @@ template <int kVectors_, Ctas kCtas, int kTerms = 32>
 class Cluster {
  public:
   static constexpr int kVectors = kVectors_;
+  static constexpr int kRun = 1;  // of a thread's vectors that are neighbours
   static constexpr bool kIsWide = kTerms > 32;
 
  private:
@@ -118,6 +119,8 @@ class Cluster {
   NORMFUSE_DEVICE bool leads() const { return first_term_ == 0 && gpu::thread() == 0; }
   NORMFUSE_DEVICE int warp() const { return first_term_ / kVectors; }
   NORMFUSE_DEVICE int warps() const { return terms_ / kVectors; }
+  NORMFUSE_DEVICE int thread() const { return warp() * gpu::kLanes + gpu::thread() % gpu::kLanes; }
+  NORMFUSE_DEVICE int threads() const { return warps() * gpu::kLanes; }
   NORMFUSE_DEVICE int columns() const { return terms_ * kWarpColumns; }
 
   // The first of this thread's eight columns, for one of its vectors.
@@ -192,12 +195,31 @@ class Cluster {
   uint32_t exchanges_ = 0;
 };
 
+// One CTA, whose threads each hold neighbouring vectors. A group of a format is then one thread's,
+// and a reduction takes the shuffles of one vector.
+template <int kVectors_, int kTerms>
+class ContiguousCta : public Cluster<1, Ctas::kOne, kTerms / kVectors_> {
+ public:
+  static constexpr int kVectors = kVectors_, kRun = kVectors_;
+
+  NORMFUSE_DEVICE int column(int, int vector) const {
+    return (gpu::thread() * kVectors + vector) * kVector;
+  }
+
+  template <class Op>
+  NORMFUSE_DEVICE void contribute(uint32_t (&terms)[kVectors], Op op) {
+    uint32_t own[1] = {tree<kVectors>(terms, op)};
+    ContiguousCta::Cluster::contribute(own, op);
+  }
+};
+
 // A warp or a part of one, in a Cluster's place for narrow rows. It needs no shared memory and no
 // barrier.
 template <int kVectors_, int kLanes>
 class WarpTile {
  public:
   static constexpr int kVectors = kVectors_;
+  static constexpr int kRun = 1;
   static constexpr bool kIsWide = false;
 
   NORMFUSE_DEVICE static uint32_t materialize() { return ~0u; }

@@ -36,8 +36,8 @@ class Epilogue {
         out_(row(job.out, T::kBytes)),
         post_weight_(job.post_weight, 0, 0, job.width, has(kPostWeightFp32) ? 4 : T::kBytes),
         gate_(row(job.gate, T::kBytes)),
-        values_(row(job.quantized, 1)),
-        rotation_(job, outer, inner, cluster.column(0, 0)) {}
+        rotation_(job, outer, inner, cluster.column(0, 0)),
+        quantizer_(job, outer, inner) {}
 
   // Works out addresses now, while the kernel before still runs: the rows', or with `whole` all
   // that this thread will use. Returns bits for gpu::pin.
@@ -52,7 +52,7 @@ class Epilogue {
     if (R::may_have(kHasResidualOut)) bits &= residual_out_.materialize(column);
     if (R::always_has(kHasPostWeight)) bits &= post_weight_.materialize(column);
     if (R::always_has(kHasGate)) bits &= gate_.materialize(column);
-    if (R::always_has(kHasQuantized)) bits &= values_.materialize(column);
+    if (R::always_has(kHasQuantized)) bits &= quantizer_.materialize(column);
     if (R::may_have(kHasWeight)) bits &= weight_.materialize(column);
     if (R::may_have(kHasOut)) bits &= out_.materialize(column);
     if (has(kHasCosSin)) rotation_.materialize();
@@ -93,10 +93,32 @@ class Epilogue {
       NORMFUSE_UNROLL
       for (int pass = kSumSquares; pass <= kWrite; ++pass) run_pass(pass, 1, fill, sink, last);
     }
-    // Last, so that they hold up no row.
-    const bool leads = cluster_.leads() && job_.width;
-    if (has(kHasRstd) && leads) element(job_.rstd) = rstd_value_;
-    if (has(kScalePerRow) && leads) element(job_.scales) = scale_;
+    finish_row();
+  }
+
+  // In place of run(), for a kernel that takes many rows with no residual: once, and then for each.
+  NORMFUSE_DEVICE void prepare_for_rows() {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      weights_[v] = weight_.load_if(has(kHasWeight), cluster_.column(0, v));
+    quantizer_.load_scale();
+    prepare_factors(), quantizer_.invert_static_scale();
+  }
+
+  // `refill` may overwrite x, which has been read by then.
+  template <class Refill>
+  NORMFUSE_DEVICE void run_row(int inner, const Packed (&x)[kVectors], Refill refill) {
+    quantizer_.move_to(outer_, inner_ = inner);
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      u_[v] = stage_add(unpack<T>(x[v]), negative_zeros(T::kBytes), {}, 0, false);
+    refill();
+    find_rstd(u_, 0, 1, job_.eps, rstd_value_, false, [] {});
+    Floats y[kVectors];
+    find_results(0, y);
+    if (has(kScalePerRow)) find_row_scale(amax_bits(y));
+    quantizer_.stage_quantize(cluster_.column(0, 0), y);
+    finish_row();
   }
 
   // After run(): the token's next head, which shares its weights and angles.
@@ -125,9 +147,14 @@ class Epilogue {
     return has(kHasGroupSize) ? row(weight, bytes) : Tensor(weight, 0, 0, job_.width, bytes);
   }
 
-  NORMFUSE_DEVICE float& element(const View& view, int column = 0) const {
-    return *reinterpret_cast<float*>(
-        Row<Fit::kAny>(view, outer_, inner_, job_.width, 4).at(column));
+  // Last, so that they hold up no row.
+  NORMFUSE_DEVICE void finish_row() const {
+    const bool leads = cluster_.leads() && job_.width;
+    char* rstd = Row<Fit::kAny>(job_.rstd, outer_, inner_, job_.width, 4).at(0);
+    if (has(kHasRstd) && leads) *reinterpret_cast<float*>(rstd) = rstd_value_;
+    if (has(kScalePerRow) && leads) quantizer_.store_row_scale();
+    if constexpr (R::may_have(kHasQuantized))
+      quantizer_.write_padding(cluster_.thread(), cluster_.threads());
   }
 
   template <class Fill, class Sink>
@@ -140,7 +167,8 @@ class Epilogue {
       if (chunks > 1 || pass == kSumSquares) load(pass, chunk, chunks, fill, last && chunks == 1);
       if (!kNormalizes) return;
       if (pass == kSumSquares) sum_squares(chunk, chunks, last && chunks == 1);
-      if (pass == kFindAmax) amax = Larger{}(amax, chunk_amax(chunk));
+      Floats y[kVectors];
+      if (pass == kFindAmax) find_results(chunk, y), amax = Larger{}(amax, amax_bits(y));
       if (pass == kWrite) write(chunk, sink);
     }
     if (pass == kFindAmax) find_row_scale(amax);
@@ -159,7 +187,7 @@ class Epilogue {
       if (!R::kLoops) post_weights[v] = post_weight_.load_if(has(kHasPostWeight), column);
     }
     const Element scale = load_scale();
-    if (has_static_scale()) scale_ = has(kHasScales) ? element(job_.scales) : job_.static_scale;
+    quantizer_.load_scale();
     fill(chunk, x);
     if (may_release && has(kReleaseAtStart)) gpu::release_dependents();
     if (has(kHasCosSin)) rotation_.load_angles();
@@ -255,15 +283,12 @@ class Epilogue {
   }
 
   NORMFUSE_DEVICE void sum_squares(int chunk, int chunks, bool release) {
-    auto invert_scale = [&] {
-      if (has_static_scale()) inverse_scale_ = gpu::divide(1.0f, scale_);
-    };
     if (has(kPassThrough)) {
       if (release) gpu::release_dependents();
-      return invert_scale();
+      return quantizer_.invert_static_scale();
     }
     find_rstd(u_, chunk, chunks, job_.eps, rstd_value_, release,
-              [&] { prepare_factors(), invert_scale(); });
+              [&] { prepare_factors(), quantizer_.invert_static_scale(); });
   }
 
   NORMFUSE_DEVICE static Floats offset_by(Floats weight, float offset) {
@@ -323,43 +348,16 @@ class Epilogue {
     return stage_round(stage_gate(y, v));
   }
 
-  NORMFUSE_DEVICE uint32_t chunk_amax(int chunk) const {
-    uint32_t amax = 0;
+  NORMFUSE_DEVICE void find_results(int chunk, Floats (&y)[kVectors]) const {
     NORMFUSE_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      amax = Larger{}(amax, amax_bits(unpack<T>(result(v, cluster_.column(chunk, v)))));
-    return amax;
-  }
-
-  // Any reduction over the row besides its sum of squares. kWhy is the flag that asks for it.
-  template <Flags kWhy, class Op>
-  NORMFUSE_DEVICE uint32_t reduce_again(uint32_t (&terms)[kVectors], Op op) {
-    static_assert(kWhy & kReducingFlags, "add it to its stage's reduces_with, to open a barrier");
-    cluster_.contribute(terms, op);
-    return cluster_.collect(op);
+    for (int v = 0; v < kVectors; ++v) y[v] = unpack<T>(result(v, cluster_.column(chunk, v)));
   }
 
   NORMFUSE_DEVICE void find_row_scale(uint32_t amax) {
+    static_assert(kScalePerRow & kReducingFlags, "a second reduction needs a second barrier open");
     uint32_t terms[kVectors] = {amax};
-    scale_ = scale_for(job_, reduce_again<kScalePerRow>(terms, Larger{}));
-    inverse_scale_ = gpu::divide(1.0f, scale_);
-  }
-
-  NORMFUSE_DEVICE bool has_static_scale() const {
-    return has(kHasQuantized) && !has(kComputedScaleFlags);
-  }
-
-  NORMFUSE_DEVICE float inverse_scale(int column, const Floats& y) const {
-    if (!has(kScalePerBlock)) return R::kLoops ? gpu::divide(1.0f, scale_) : inverse_scale_;
-    const float scale = block_scale(job_, y);
-    if (column % kScaleBlock == 0 && column < job_.width) {
-      element(job_.scales, column / kScaleBlock) = scale;
-    }
-    return gpu::divide(1.0f, scale);
-  }
-
-  NORMFUSE_DEVICE void stage_quantize(int column, const Floats& y) const {
-    values_.store(column, quantize(job_, y, inverse_scale(column, y), has(kFp8E5m2)));
+    cluster_.contribute(terms, Larger{});
+    quantizer_.set_row_amax(cluster_.collect(Larger{}));
   }
 
   template <class Sink>
@@ -376,7 +374,8 @@ class Epilogue {
       const Packed y = has(kHasCosSin) ? rotated[v] : result(v, column);
       if (has(kHasOut)) out_.store(column, y, keeps_rows_);
       sink(column, y);
-      if (has(kHasQuantized)) stage_quantize(column, unpack<T>(y));
+      Floats run[1] = {unpack<T>(y)};
+      if (has(kHasQuantized)) quantizer_.stage_quantize(column, run);
     }
   }
 
@@ -384,12 +383,13 @@ class Epilogue {
   typename R::Cluster& cluster_;
   int outer_, inner_;
   bool keeps_rows_;
-  Tensor residual_, residual_out_, weight_, out_, post_weight_, gate_, values_;
+  Tensor residual_, residual_out_, weight_, out_, post_weight_, gate_;
   Rotation<R> rotation_;
+  Quantizer<R> quantizer_;
   Floats u_[kVectors] = {}, factors_[kVectors] = {}, activations_[kVectors] = {};
   Packed weights_[kVectors] = {}, gates_[kVectors] = {};
   float inverse_width_ = job_.inverse_width;
-  float post_rstd_ = 1.0f, rstd_value_ = 1.0f, scale_ = 1.0f, inverse_scale_ = 1.0f;
+  float post_rstd_ = 1.0f, rstd_value_ = 1.0f;
 };
 
 }  // namespace normfuse

@@ -10,7 +10,7 @@ const Variant& choose_variant(const Needs& needs) {
         v.residual == needs.residual || (needs.residual == Dtype::kOther && v.residual == v.dtype);
     if (has_residual_dtype && !(needs.stages & ~v.stages) &&
         (v.loops || needs.width <= v.columns) && (needs.aligned || !v.aligned) &&
-        (v.any_weight || !needs.fp32_weight)) {
+        (v.any_weight || !needs.fp32_weight) && (v.any_format || !needs.any_format)) {
       return v;
     }
   }

@@ -18,7 +18,7 @@ struct Variant {
   Family family;
   Dtype dtype, residual;  // kOther for no residual
   uint32_t stages;        // the set of optional ones that it has
-  bool any_weight, loops, aligned;
+  bool any_weight, any_format, loops, aligned;
   int rows, columns, threads, programs_per_sm;
 };
 
@@ -29,6 +29,7 @@ struct Needs {
   int64_t width;
   bool aligned, fp32_weight = false;
   uint32_t stages = 0;
+  bool any_format = false;
 };
 
 const Variant& choose_variant(const Needs& needs);
@@ -43,7 +44,7 @@ struct NativeKernel {
   Flags always, maybe, fixed_release;
   uint32_t releases, dtypes;  // sets
   int vectors, terms, lanes, threads, heads, senders;
-  bool takes_one_cta, takes_many_ctas, aligned, exact, flat, loops, linear, takes_hint;
+  bool takes_one_cta, takes_many_ctas, aligned, exact, flat, loops, linear, takes_hint, persistent;
 
   bool serves(Flags flags) const { return (flags & ~kSchedulingFlags & ~maybe) == always; }
 
@@ -77,7 +78,7 @@ struct Rule {
 struct Target {
   const char* name;
   int capability;  // 0 for AMD
-  bool fp8, fnuz, clusters, pdl, prefetches;
+  bool fnuz, clusters, pdl, prefetches;
   const Rule* rules[kLocalRecipeCount];  // each list ends with a rule that gives any call to Triton
 };
 

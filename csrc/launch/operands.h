@@ -93,7 +93,7 @@ class Operands : public Table::Values {
   // sharded residual.
   void check(const Tensor& source, Sizes shape, Sizes owner_shape, Function function) const {
     check_company(function);
-    const int64_t columns = weight_width(shape.at[shape.count - 1]);
+    const int64_t columns = weight_width(shape.width());
     // Others may take their dtype from a required tensor, so those come first.
     for_each([&](const Row& row, const Tensor& tensor) {
       if (row.required) check_tensor(row, tensor, source, shape, columns);

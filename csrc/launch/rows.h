@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 #include <utility>
 
 #include "launch/operands.h"
@@ -12,7 +13,7 @@ namespace normfuse {
 template <class Table>
 class RowSpace {
   using Parameters = typename Table::Parameters;
-  static constexpr int kMostTensors = 1 + Operands<Table>::kTensors;
+  static constexpr int kMostTensors = 2 + Operands<Table>::kTensors;
 
   // How a tensor follows the rows of the source.
   enum Kind {
@@ -22,7 +23,8 @@ class RowSpace {
     kPerToken,
     kPerAxisAndToken,
     kLookedUp,
-    kNotAtAll
+    kNotAtAll,
+    kPlaces  // of the scales, with no tensor
   };
 
   struct Follower {
@@ -46,6 +48,11 @@ class RowSpace {
     operands.for_each([&](const auto& row, const Tensor& tensor) {
       if (row.view) followers_[tensors_++] = {&tensor, row.view, kind_of(row.shape, flags)};
     });
+    if constexpr (std::is_same_v<Parameters, Job>) {
+      if (flags & (kComputedScaleFlags | kHasPadValues))
+        followers_[tensors_++] = {nullptr, &Job::place, kPlaces};
+      group_scales_ = job.row_scales / groups;
+    }
     if (groups > 1) add_group_axis();
     find_axes(shape);
   }
@@ -68,7 +75,8 @@ class RowSpace {
       case Shape::kOne:
       case Shape::kPairs: return kNotAtAll;
       case Shape::kPerRow: return kOnePerRow;
-      case Shape::kScales: return flags & kComputedScaleFlags ? kFlatRows : kNotAtAll;
+      case Shape::kScales: return flags & kComputedScaleFlags ? kLookedUp : kNotAtAll;
+      case Shape::kValues: return flags & kHasPadValues ? kFlatRows : kSameShape;
       case Shape::kTable: return kLookedUp;
       case Shape::kPositions: return flags & kHasAxes ? kPerAxisAndToken : kPerToken;
       default: return kSameShape;
@@ -78,7 +86,7 @@ class RowSpace {
   // A tensor that spans the row has a share for each group. One group's weight, or a static scale,
   // serves them all.
   bool spans_groups(int i) const {
-    if (followers_[i].kind == kOnePerRow) return false;
+    if (followers_[i].kind == kOnePerRow || followers_[i].kind == kLookedUp) return false;
     return followers_[i].kind != kNotAtAll || followers_[i].tensor->elements > job_.width;
   }
 
@@ -86,14 +94,17 @@ class RowSpace {
     Axis& axis = axes_[count_++];
     axis.size = groups_;
     for (int i = 0; i < tensors_; ++i) {
-      const Tensor& tensor = *followers_[i].tensor;
-      axis.stride[i] = spans_groups(i) ? tensor.width() / groups_ * tensor.column_stride() : 0;
+      const Tensor* tensor = followers_[i].tensor;
+      axis.stride[i] = !tensor           ? group_scales_
+                       : spans_groups(i) ? tensor->width() / groups_ * tensor->column_stride()
+                                         : 0;
     }
   }
 
   static int64_t stride_of(const Follower& f, int dim, bool is_heads, int64_t rows_inside) {
     if (f.kind <= kOnePerRow) return f.tensor->stride(dim);
     if (f.kind == kFlatRows) return rows_inside * f.tensor->stride(0);
+    if (f.kind == kPlaces) return rows_inside << kPlaceShift;
     if (f.kind >= kLookedUp || is_heads) return 0;
     return f.tensor->stride(dim + (f.kind == kPerAxisAndToken));
   }
@@ -141,8 +152,10 @@ class RowSpace {
   }
 
   View view_of(int i, int64_t offset) const {
-    const Tensor& tensor = *followers_[i].tensor;
     const Kind kind = followers_[i].kind;
+    if (kind == kPlaces)
+      return {reinterpret_cast<void*>(offset), axes_[1].stride[i], axes_[0].stride[i], 0};
+    const Tensor& tensor = *followers_[i].tensor;
     const int across = kind == kPerAxisAndToken ? 0 : tensor.dims() - 1;
     const bool has_columns = kind != kOnePerRow && kind != kPerToken && across >= 0 &&
                              tensor.size(across) > (spans_groups(i) ? groups_ : 1);
@@ -153,7 +166,7 @@ class RowSpace {
   }
 
   Parameters job_;
-  int64_t groups_;
+  int64_t groups_, group_scales_ = 0;
   Follower followers_[kMostTensors];
   Axis axes_[kMaxDims];  // innermost first
   int tensors_ = 0, count_ = 0;

@@ -57,7 +57,16 @@ struct Format {
   const char* name;
   Flags flag;
   uint32_t elements, fnuz_elements, scale_dtypes;  // sets
-  int group;
+  int groups[3];                                   // zero after the last
+  double least_scale;
+  uint32_t takes;  // a set of kFormatOperands
+};
+
+struct ForwardOperands;
+
+struct FormatOperand {
+  const char* name;
+  bool (*is_given)(const ForwardOperands&);
 };
 
 }  // namespace normfuse

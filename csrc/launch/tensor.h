@@ -5,6 +5,8 @@
 #include <dlpack/dlpack.h>
 
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <ostream>
 
 #include "launch/error.h"
@@ -15,8 +17,8 @@ namespace normfuse {
 
 struct DtypeRow {
   const char* name;
-  int bytes;
-  double largest;  // of a quantised element
+  int bytes, lanes;  // and numbers, in one element
+  double largest;    // of a quantised element
   Flags flag;
 };
 extern const DtypeRow kDtypes[];
@@ -46,6 +48,11 @@ struct Name {
 struct Sizes {
   const int64_t* at;
   int count;
+
+  int64_t width() const { return at[count - 1]; }
+  int64_t rows() const {
+    return std::accumulate(at, at + count - 1, int64_t{1}, std::multiplies{});
+  }
 };
 
 std::ostream& operator<<(std::ostream& stream, Name name);

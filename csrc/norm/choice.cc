@@ -31,6 +31,12 @@ struct Work {
            kernel.serves(jobs[0].get_flags()) && kernel.serves(jobs[count - 1].get_flags());
   }
 
+  bool has_whole_runs(int columns) const {
+    const View& values = jobs[0].quantized;
+    return width % columns == 0 &&
+           (reinterpret_cast<int64_t>(values.data) | values.inner) % 16 == 0;
+  }
+
   const Job* jobs;
   int count;
   Dtype dtype;
@@ -66,6 +72,8 @@ const char* plan(Gpu& gpu, Work& work, const Choice& choice, Launch& launch) {
     return "the row is too wide";
   if (kernel.exact && (work.width != columns || !work.is_whole))
     return "its threads must fill the row exactly";
+  if (kernel.persistent && !work.has_whole_runs(thread_columns))
+    return "it needs a width of whole runs, and 16-byte aligned values";
   if (cluster > 1 && cluster > gpu.max_cluster(gpu.kernel(kernel, work.dtype)))
     return "this stream's share of the GPU cannot hold such a cluster";
 
@@ -74,6 +82,10 @@ const char* plan(Gpu& gpu, Work& work, const Choice& choice, Launch& launch) {
             static_cast<unsigned>(kernel.lanes ? kernel.threads : warps * lanes),
             static_cast<unsigned>(cluster),
             bool(work.jobs[0].flags & kPdl)};
+  if (kernel.persistent) {  // as many CTAs as their registers let an SM hold
+    launch.grid[0] = std::min(ctas, gpu.facts.sms * (kMaxThreads / launch.threads));
+    work.parameters[0].ctas = launch.grid[0];
+  }
   if (kernel.linear) {
     launch.grid[0] = 0, launch.grid[1] = launch.grid[2] = 1;
     for (int i = 0; i < work.count; ++i) {

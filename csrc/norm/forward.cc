@@ -23,7 +23,7 @@ struct Tuning {
 
 RowSpace<ForwardTable> rows_of(const Tensor& x, Sizes shape, const Request& request) {
   const int64_t groups = request.group_size ? x.width() / request.norm_width(x.width()) : 1;
-  return {x, &Job::x, shape, request, request.job(x, x.width()), groups};
+  return {x, &Job::x, shape, request, request.job(x, shape.rows(), x.width()), groups};
 }
 
 // Or a refusal could come after something had been written.
@@ -79,6 +79,7 @@ bool launch_together(const Tensor (&x)[2], const Request (&requests)[2], const T
   needs.aligned &= second.aligned;
   needs.fp32_weight |= second.fp32_weight;
   needs.stages |= second.stages;
+  needs.any_format |= second.any_format;
   launch(gpu, needs, jobs, jobs.data(), tuning);
   return true;
 }

@@ -3,9 +3,6 @@
 namespace normfuse {
 namespace {
 
-// Bounds that keep a scale and its reciprocal normal in fp32.
-constexpr double kLeastScale = 0x1p-126, kGreatestScale = 0x1p126;
-
 // An index has 32 bits, so it can reach no further.
 int32_t reachable_rows(const Tensor& table) { return std::min<int64_t>(table.size(0), INT32_MAX); }
 
@@ -76,82 +73,16 @@ void Request::check_rotation(const Tensor& x) const {
   if (axes) axes.expect_shape({&pairs, 1});
 }
 
-bool Request::scale_spans_groups(int64_t width) const {
-  if (!(flags & kComputedScaleFlags) || norm_width(width) >= width) return false;
-  return !format().group || norm_width(width) % format().group;
-}
-
-Request Request::without_quantizer() const {
-  Request rest = *this;
-  rest.values = rest.scales = {};
-  rest.flags &= ~kEveryRankFlags;
-  return rest;
-}
-
-Request Request::quantizer_alone() const {
-  Request quantizer;
-  quantizer.values = values;
-  quantizer.scales = scales;
-  quantizer.least_scale = least_scale;
-  quantizer.flags = (flags & (kEveryRankFlags | kPdl)) | kPassThrough;
-  return quantizer;
-}
-
-const Format& Request::format() const {
-  for (const Format& format : kFormats) {
-    if (format.flag == (flags & kFormatFlags)) return format;
-  }
-  raise(kValueError, "scales can be per row or per block, but not both");
-}
-
-void Request::check_format(const Tensor& x, Sizes shape) const {
-  const Format& format = this->format();
-  const bool computes_scales = flags & kComputedScaleFlags;
-  if ((flags & kPowerOfTwo) && !computes_scales)
-    raise(kValueError, "a static scale cannot be rounded to a power of two");
-  if (least_scale != 0 && !computes_scales)
-    raise(kValueError, "a static scale cannot have a least_scale");
-  values.expect_given();
-
-  const DLDevice device = x.raw->device;
-  const Gpu& gpu = Gpu::of(device, x.name);
-  if (!gpu.target.fp8) {
-    raise(kValueError, "FP8 needs sm_89, gfx942 or later, but ", spelled(device), " is ",
-          gpu.facts.architecture);
-  }
-  values.expect(device, {gpu.target.fnuz ? format.fnuz_elements : format.elements}, shape);
-
-  const int64_t width = shape.at[shape.count - 1];
-  if (computes_scales) {
-    if (format.group && width % format.group) {
-      raise(kValueError, format.name, " scales need a width that is a multiple of ", format.group,
-            ", but the width is ", width);
-    }
-    if (!format.group && width == 0)
-      raise(kValueError, format.name, " scales need at least one column, but the width is 0");
-    int64_t wanted[2] = {1, format.group ? width / format.group : 1};
-    for (int dim = 0; dim + 1 < shape.count; ++dim) wanted[0] *= shape.at[dim];
-    scales.expect_given();
-    scales.expect(device, {format.scale_dtypes}, {wanted, 2});
-  } else if (scales) {
-    const Tensor scale = scales.renamed({"scale", suffix});
-    scale.expect_device(device);
-    scale.expect_dtype({format.scale_dtypes});
-    scale.expect_one_element();
-  } else if (!(static_scale >= kLeastScale && static_scale <= kGreatestScale)) {
-    raise(kValueError, Name{"scale", suffix}, " is ", shown(static_scale),
-          ", but must be from 2^-126 to 2^126");
-  }
-}
-
 Needs Request::needs(Family family, const Tensor& x) const {
+  const Flags asked = job_flags();
   return {family,
           x.dtype,
           residual.dtype,
           norm_width(x.width()),
           is_aligned() && normfuse::is_aligned(x),
           (weight && weight.dtype != x.dtype) || (post_weight && post_weight.dtype != x.dtype),
-          stages_for(job_flags())};
+          stages_for(asked),
+          bool(asked & kAnyFormatFlags)};
 }
 
 Flags Request::job_flags() const {
@@ -162,7 +93,7 @@ Flags Request::job_flags() const {
   return ((flags | given_flags()) & ~unused) | (implies_rounding ? Flags{kRoundSum} : Flags{0});
 }
 
-Job Request::job(const Tensor& x, int64_t width) const {
+Job Request::job(const Tensor& x, int64_t rows, int64_t width) const {
   Job job = Operands::job(norm_width(width), job_flags() | row_of(values.dtype).flag);
   if (post_weight) job.post_offset = static_cast<float>(weight_offset);
   if (cos_sin) {
@@ -174,7 +105,7 @@ Job Request::job(const Tensor& x, int64_t width) const {
     job.top_k = static_cast<int32_t>(expert_index.width());
   }
   if (flags & kPassThrough) job.multiplier = 1;
-  if (values && !scales) job.static_scale = static_cast<float>(static_scale);
+  if (values) describe_format(job, rows, width);
   job.largest = static_cast<float>(row_of(values ? values.dtype : Dtype::kE5m2).largest);
   return job;
 }

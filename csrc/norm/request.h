@@ -30,8 +30,8 @@ class Request : public Operands<ForwardTable> {
 
   Needs needs(Family family, const Tensor& x) const;
 
-  // All but rows, heads and the views, for `width` columns of x.
-  Job job(const Tensor& x, int64_t width) const;
+  // All but rows, heads and the views, for results of that many rows and columns.
+  Job job(const Tensor& x, int64_t rows, int64_t width) const;
 
   // Then no kernel can both normalise and quantise: `out` is written first, and quantised after.
   bool scale_spans_groups(int64_t width) const;
@@ -43,7 +43,11 @@ class Request : public Operands<ForwardTable> {
  private:
   Flags job_flags() const;
   const Format& format() const;
+  int scale_columns() const;  // that share a computed scale, or 0 for the whole row
   void check_format(const Tensor& x, Sizes shape) const;
+  void check_format_options() const;
+  void check_scales(DLDevice device, Sizes shape) const;
+  void describe_format(Job& job, int64_t rows, int64_t width) const;
   void check_experts() const;
   void check_rotation(const Tensor& x) const;
 

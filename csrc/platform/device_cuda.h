@@ -12,6 +12,8 @@
 namespace normfuse::gpu {
 
 constexpr int kLanes = 32;
+constexpr bool kConvertsFp8 = __CUDA_ARCH__ >= 890, kConvertsFp4 = __CUDA_ARCH__ >= 1000;
+constexpr bool kFnuz = false;
 
 // Knowing the sign makes a division by the warp's size one shift.
 NORMFUSE_DEVICE int not_negative(int value) {
@@ -45,6 +47,15 @@ NORMFUSE_DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 NORMFUSE_DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
 NORMFUSE_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 NORMFUSE_DEVICE float divide(float a, float b) { return __fdiv_rn(a, b); }
+NORMFUSE_DEVICE float abs(float value) { return fabsf(value); }
+NORMFUSE_DEVICE float min(float a, float b) { return fminf(a, b); }
+NORMFUSE_DEVICE float max(float a, float b) { return fmaxf(a, b); }
+
+// Unlike those two, it keeps a NaN.
+NORMFUSE_DEVICE float larger_magnitude(float a, float b) {
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(abs(a)), "f"(abs(b)));
+  return a;
+}
 
 // The instruction that Triton's rsqrt becomes.
 NORMFUSE_DEVICE float rsqrt(float value) {
@@ -81,18 +92,35 @@ NORMFUSE_DEVICE float unpack_fp16(uint16_t bits) {
   return value;
 }
 
-// Saturates, and keeps NaN. The launcher refuses FP8 on GPUs that lack the instruction.
+// Saturates, and keeps NaN.
 template <bool kE5m2>
 NORMFUSE_DEVICE uint32_t pack_fp8(float low, float high, float /*largest*/) {
   uint16_t bytes = 0;
-#if __CUDA_ARCH__ >= 890
   if constexpr (kE5m2) {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
   }
-#endif
   return bytes;
+}
+
+NORMFUSE_DEVICE uint32_t pack_fp4(float low, float high) {
+  uint32_t byte;
+  asm("{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, %1, %2; cvt.u32.u8 %0, pair; }"
+      : "=r"(byte)
+      : "f"(high), "f"(low));
+  return byte;
+}
+
+// Saturates, and gives 0 for NaN.
+NORMFUSE_DEVICE uint32_t pack_int8(float a, float b, float c, float d) {
+  uint32_t word;
+  asm("{ .reg .b32 high; cvt.pack.sat.s8.s32.b32 high, %4, %3, 0;\n"
+      "cvt.pack.sat.s8.s32.b32 %0, %2, %1, high; }"
+      : "=r"(word)
+      : "r"(__float2int_rn(a)), "r"(__float2int_rn(b)), "r"(__float2int_rn(c)),
+        "r"(__float2int_rn(d)));
+  return word;
 }
 
 // Being volatile, it stays on its side of wait_for_producers.

@@ -18,6 +18,12 @@
 namespace normfuse::gpu {
 
 constexpr int kLanes = 64;
+constexpr bool kConvertsFp8 = true;
+#if defined(__gfx942__)
+constexpr bool kConvertsFp4 = false, kFnuz = true;
+#else
+constexpr bool kConvertsFp4 = true, kFnuz = false;
+#endif
 
 // Naming the address space gives global_ instructions, where a plain pointer gives flat_ ones.
 template <class T>
@@ -80,6 +86,14 @@ NORMFUSE_DEVICE float as_float(uint32_t bits) { return __builtin_bit_cast(float,
 NORMFUSE_DEVICE uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 NORMFUSE_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 NORMFUSE_DEVICE float divide(float a, float b) { return a / b; }
+NORMFUSE_DEVICE float abs(float value) { return __builtin_fabsf(value); }
+NORMFUSE_DEVICE float min(float a, float b) { return __builtin_fminf(a, b); }
+NORMFUSE_DEVICE float max(float a, float b) { return __builtin_fmaxf(a, b); }
+
+// Unlike those two, it keeps a NaN.
+NORMFUSE_DEVICE float larger_magnitude(float a, float b) {
+  return as_bits(abs(a)) > as_bits(abs(b)) ? abs(a) : abs(b);
+}
 
 // The bare instruction, which is what Triton's rsqrt becomes.
 NORMFUSE_DEVICE float rsqrt(float value) { return __builtin_amdgcn_rsqf(value); }
@@ -109,6 +123,23 @@ NORMFUSE_DEVICE uint32_t pack_fp8(float low, float high, float largest) {
   auto clamp = [&](float v) { return v > largest ? largest : v < -largest ? -largest : v; };
   if constexpr (kE5m2) return __builtin_amdgcn_cvt_pk_bf8_f32(clamp(low), clamp(high), 0, false);
   return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), 0, false);
+}
+
+NORMFUSE_DEVICE uint32_t pack_fp4([[maybe_unused]] float low, [[maybe_unused]] float high) {
+#if defined(__gfx942__)
+  __builtin_unreachable();
+#else
+  auto clamp = [](float v) { return min(max(v, -6.0f), 6.0f); };
+  return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, clamp(low), clamp(high), 1.0f, 0);
+#endif
+}
+
+// Saturates, and gives 0 for NaN.
+NORMFUSE_DEVICE uint32_t pack_int8(float a, float b, float c, float d) {
+  auto byte = [](float v) {
+    return v == v ? as_bits(min(max(v, -128), 127) + 0x1.8p23f) & 0xFF : 0;
+  };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
 }
 
 NORMFUSE_DEVICE Quad load(const void* at) {

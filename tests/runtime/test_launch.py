@@ -12,7 +12,7 @@ import normfuse
 from normfuse.runtime import devices
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.request import Request, to_ffi
-from normfuse.spec import constants, flags, targets, variants
+from normfuse.spec import constants, flags, variants
 from oracle import assert_norm, randn
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -123,21 +123,6 @@ def test_supports_names_the_path_or_the_obstacle_without_launching(simulator, mo
         answer = normfuse.supports(**question)
         assert not answer and reason in answer.reason
     assert simulator.launches == []
-
-
-def test_fp8_is_refused_on_a_gpu_without_it(simulator, monkeypatch):
-    from simulator.gpu import on_gpu
-
-    x, values = randn(2, 128), torch.empty(2, 128, dtype=torch.float8_e4m3fn)
-    with pytest.raises(ValueError, match="FP8 needs sm_89, gfx942 or later, but cuda:2 is sm_75"):
-        simulator.module.norm(
-            *to_ffi((on_gpu(x, index=2), Request(values=on_gpu(values, index=2))))
-        )
-    monkeypatch.setattr(devices, "target_of", lambda device: targets.target("sm_80"))
-    monkeypatch.setenv("NORMFUSE_BACKEND", "jit")
-    with pytest.raises(ValueError, match="FP8 needs sm_89, gfx942 or later, but cpu is sm_80"):
-        normfuse.rms_norm_fp8(x)
-    assert "FP8 needs" in normfuse.supports(128, quant=normfuse.Fp8()).reason
 
 
 def test_a_driver_too_old_for_the_cuda_kernels_gets_the_triton_ones_and_one_warning(simulator):

@@ -78,9 +78,11 @@ MISROUNDING = re.compile(
     r"F2FP\S*\.E\dM\d\.B?F16|F2FP?\.\S*\.R[ZMP]"
     r"|v_cvt_\w*[bf][fp]8_b?f16|v_cvt_pkrtz|v_(fma|mad)_mix(lo|hi)"
 )
-TO_FP8 = {
+CONVERSIONS = {
     "e4m3": re.compile(r"F2FP\.SATFINITE\.E4M3\.F32|v_cvt_pk_fp8_f32"),
     "e5m2": re.compile(r"F2FP\.SATFINITE\.E5M2\.F32|v_cvt_pk_bf8_f32"),
+    "e2m1": re.compile(r"F2FP\.SATFINITE\.E2M1\.F32|v_cvt_scalef32_pk_fp4_f32"),
+    "int8": re.compile(r"F2IP?\.S8|I2IP\.S8"),
 }
 
 

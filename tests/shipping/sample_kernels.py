@@ -28,20 +28,25 @@ TRITON = (
     "backward_bf16_bf16_4x1024_anyweight",
 )
 NATIVE = {
-    ("few_rows", "bf16"): "norm_128|add_1|add_2_clustered|add_fp8|dual|gate_128|rope_128|experts",
+    (
+        "few_rows",
+        "bf16",
+    ): "norm_128|add_1|add_2_clustered|add_fp8|dual|gate_128|rope_128|experts|quantized",
     ("collectives", "fp16"): "direct_fused_2|streaming_any_2|gather_any|pull",
 }
 
 
-def triton_images(target):
+def compile_triton(target):
+    import triton_images  # noqa: F401 (it sets what the build compiles for)
+
     from normfuse.kernels import compiler
     from normfuse.kernels.iris import collectives
 
     by_name = {variant.name: variant for variant in variants.VARIANTS}
     kernels = [compiler.specialize(by_name[f"normfuse_{name}"]) for name in TRITON]
-    stages = frozenset({"add", "quantize"} if target.fp8 else {"add"})
-    kernels.append(collectives.specialize("fp16", "fp16", 2048, False, True, stages))
-    return [kernel.compile(target).kernel for kernel in kernels if kernel.variant.exists_on(target)]
+    stages = frozenset({"add", "quantize"})
+    kernels.append(collectives.specialize("fp16", "fp16", 2048, False, True, stages, True))
+    return [kernel.compile(target).kernel for kernel in kernels]
 
 
 def native_images(target, generated):
@@ -59,6 +64,6 @@ def native_images(target, generated):
 
 if __name__ == "__main__":
     language, target, folder = sys.argv[1], targets.target(sys.argv[2]), Path(sys.argv[3])
-    images = triton_images(target) if language == "triton" else native_images(target, folder)
+    images = compile_triton(target) if language == "triton" else native_images(target, folder)
     for index, image in enumerate(images):
         (folder / f"{index}.image").write_bytes(image)

@@ -135,6 +135,7 @@ def test_each_call_launches_its_tensors_on_the_hosts_stream(steps, step, launche
         ("rope", "q k q_weight k_weight cos_sin positions axes"),
         ("hinted", "x residual weight out residual_out next"),
         ("hinted rope", "q k q_weight k_weight cos_sin positions axes next"),
+        ("nvfp4", "x weight fp4 tiles global_scale"),
         ("experts", "rows index gates shared residual weight out residual_out"),
     ],
 )
@@ -144,6 +145,7 @@ def test_each_fusion_is_one_launch_with_all_its_tensors(steps, step, tensors):
 
 
 def test_a_fusions_numbers_reach_the_library(steps):
+    assert steps["bad mxfp4"] == ["ValueError: MXFP4 scales take no global_scale"]
     assert steps["bad post_eps"] == [
         "ValueError: post_eps is -1, but must be finite and not negative"
     ]

@@ -68,9 +68,9 @@ def test_an_image_that_two_gpus_share_is_embedded_once(tmp_path):
 
 
 def test_a_gpu_borrows_only_cubins_that_it_can_run():
-    borrowers = [gpu for gpu in TARGETS if gpu.runs_natives_of]
+    borrowers = [gpu for gpu in TARGETS if gpu.runs_images_of]
     for gpu in borrowers:
-        owner = target(gpu.runs_natives_of)
+        owner = target(gpu.runs_images_of)
         assert gpu.capability // 10 * 10 <= owner.capability < gpu.capability
-        assert (owner.fp8, owner.clusters, owner.arch_suffix) == (gpu.fp8, gpu.clusters, "")
+        assert (owner.fp8, owner.fp4, owner.clusters) == (gpu.fp8, gpu.fp4, gpu.clusters)
     assert borrowers

@@ -4,7 +4,7 @@ would follow the kernel that its batch takes. This reads their machine code, and
 import pytest
 
 from normfuse.spec.targets import RELEASED, target
-from shipping.machine_code import FUSED, MISROUNDING, TO_FP8, fused_products, matching
+from shipping.machine_code import CONVERSIONS, FUSED, MISROUNDING, fused_products, matching
 
 # These have the instructions of sm_80, sm_100 and sm_120, and each would cost CI a minute.
 TWINS = "sm_86", "sm_103", "sm_121"
@@ -27,6 +27,7 @@ def test_no_product_is_fused_and_nothing_is_converted_twice(compile_samples, arc
             found += fused_products(code)
         if found:
             faults[name] = found[:3]
-        formats |= {format for format, pattern in TO_FP8.items() if matching(code, pattern)}
+        formats |= {format for format, pattern in CONVERSIONS.items() if matching(code, pattern)}
     assert not faults
-    assert formats == (set(TO_FP8) if gpu.fp8 else set())
+    has = {"e4m3": gpu.fp8, "e5m2": gpu.fp8, "e2m1": gpu.fp4, "int8": not gpu.amd}
+    assert formats == {format for format in CONVERSIONS if has[format]}

@@ -50,6 +50,7 @@ namespace normfuse::gpu {
 using emulator::self;
 
 constexpr int kLanes = 32;
+constexpr bool kConvertsFp8 = true, kConvertsFp4 = false, kFnuz = false;
 
 inline int thread() { return self().index; }
 inline int threads() { return self().threads; }
@@ -109,6 +110,13 @@ inline float rsqrt(float value) { return 1.0f / std::sqrt(value); }
 inline float exp2(float value) { return static_cast<float>(std::exp2(double{value})); }
 inline float reciprocal(float value) { return 1.0f / value; }
 
+inline float abs(float value) { return std::fabs(value); }
+inline float min(float a, float b) { return std::fmin(a, b); }
+inline float max(float a, float b) { return std::fmax(a, b); }
+inline float larger_magnitude(float a, float b) {
+  return as_bits(abs(a)) > as_bits(abs(b)) ? abs(a) : abs(b);
+}
+
 // Rounds to nearest even in a small format, and saturates at `largest` if that is finite.
 inline uint32_t narrow(float value, int exponent_bits, int fraction_bits,
                        float largest = INFINITY) {
@@ -143,6 +151,15 @@ template <bool kE5m2>
 uint32_t pack_fp8(float low, float high, float largest) {
   return narrow(low, 4 + kE5m2, 3 - kE5m2, largest) | narrow(high, 4 + kE5m2, 3 - kE5m2, largest)
                                                           << 8;
+}
+
+uint32_t pack_fp4(float, float);
+
+inline uint32_t pack_int8(float a, float b, float c, float d) {
+  auto byte = [](float v) {
+    return v == v ? int(std::nearbyint(min(max(v, -128), 127))) & 255u : 0;
+  };
+  return byte(a) | byte(b) << 8 | byte(c) << 16 | byte(d) << 24;
 }
 
 // A GPU faults on a misaligned vector access.

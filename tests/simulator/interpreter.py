@@ -50,13 +50,18 @@ def _fma(x, y, z):
     return interpreter.TensorHandle(exact.astype(np.float32), z.dtype.scalar)
 
 
-_INSTRUCTIONS = {"ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
+_INSTRUCTIONS = {
+    "ex2.approx.ftz.f32": np.exp2,
+    "rcp.approx.ftz.f32": np.reciprocal,
+    "cvt.rni.sat.s8.f32": lambda values: np.nan_to_num(np.rint(values).clip(-128, 127)),
+}
 
 
 def _assembly(code, constraints, arguments, dtype, is_pure, pack, **_):
     """The interpreter runs no inline assembly. These round as emulator.h's do."""
     exact = _INSTRUCTIONS[code.split()[0]](arguments[0].handle.data.astype(np.float64))
-    return tl.tensor(interpreter.TensorHandle(exact.astype(np.float32), dtype), arguments[0].type)
+    handle = interpreter.TensorHandle(exact.astype(interpreter._get_np_dtype(dtype)), dtype)
+    return tl.tensor(handle, arguments[0].type.with_element_ty(dtype))
 
 
 def _scalar(value, kind):
@@ -82,6 +87,9 @@ def store_release(group, words, value, mask, setup):
 def _prepare():
     interpreter._convert_float = _convert_float
     BUILDER.create_fma = _fma
+    # Triton's own keep a NaN, which a GPU's drop.
+    BUILDER.create_minnumf = lambda a, b: BUILDER.binary_op(a, b, np.fmin)
+    BUILDER.create_maxnumf = lambda a, b: BUILDER.binary_op(a, b, np.fmax)
     interpreter._patch_lang(_scalar)  # it patches the modules that the function can see
     interpreter._patch_lang(tl.standard.sum.fn)
     tl.inline_asm_elementwise = _assembly

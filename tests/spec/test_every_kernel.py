@@ -6,8 +6,10 @@ import pytest
 import torch
 import tune
 
+from format_oracle import assert_format
 from normfuse import (
     Fp8,
+    Nvfp4,
     Quantized,
     add_rms_norm,
     dual_rms_norm,
@@ -30,6 +32,7 @@ from oracle import assert_norm, assert_quantized, assert_same_bits, norm, randn
 
 ROWS = 3
 QUANT = Fp8("row", keep_unquantized=True)
+NVFP4 = Nvfp4(300.0, keep_unquantized=True)
 LOCAL = [kernel for kernel in NATIVE_KERNELS if kernel.module == "few_rows"]
 FUSED = [variant for variant in VARIANTS if set(variant.stages) & set(FUSIONS)]
 PLAIN = [variant for variant in VARIANTS if variant not in FUSED]
@@ -56,7 +59,8 @@ def width_for(tile):
 
 def checked(result, *inputs, **options):
     if isinstance(result, Quantized):
-        assert_quantized(result, result.unquantized, QUANT)
+        is_fp8 = result.scales.dtype == torch.float32
+        assert_format(result, result.unquantized, QUANT if is_fp8 else NVFP4)
         result = result.unquantized
     assert_norm(result, *inputs, **options)
 
@@ -70,6 +74,7 @@ def test_a_forward_variant_is_chosen_and_right(launched, variant):
     x, x2 = randn(2, ROWS, width, dtype=dtype, device=device)
     weight = randn(width, dtype=torch.float32 if variant.any_weight else dtype, device=device)
     quant = QUANT if "quantize" in variant.stages else None
+    quant = NVFP4 if variant.any_format and not variant.is_general else quant
     # No native kernel takes a dual norm that rounds before the weight.
     rstd = torch.empty(ROWS, device=device)
     backend = BACKENDS[device]
@@ -220,7 +225,8 @@ def test_a_native_kernel_is_right_in_every_legal_form(launched, kernel, dtype):
                 y = torch.empty_like(x)
                 tune.run([(x, Request(first.residual, r.weight, y))], None)
                 assert_norm(y, x, first.residual, r.weight, **options)
-                assert_quantized(Quantized(r.values, r.scales), y, tune.QUANT[recipe])
+                scales = r.scales[:ROWS] if r.pad_scales else r.scales
+                assert_format(Quantized(r.values, scales), y, tune.QUANT[recipe])
         for choice in forms:
             try:
                 found = run(width, choice)

@@ -12,9 +12,10 @@ from normfuse.comm.checks import check_call
 from normfuse.kernels.compiler import specialize
 from normfuse.runtime import backends, jit, objects
 from normfuse.runtime.devices import DTYPES
+from normfuse.runtime.formats import values_shape
 from normfuse.runtime.request import POSITIONAL, Backward, Request, backward_to_ffi, tail_of, to_ffi
 from normfuse.spec import constants, flags, formats
-from normfuse.spec.operands import BACKWARD, FORWARD
+from normfuse.spec.operands import BACKWARD, FORMAT_OPERANDS, FORWARD
 from normfuse.spec.stages import FAMILIES
 from normfuse.testing import local_ranks
 from simulator import interpreter
@@ -72,7 +73,7 @@ class Draw:
         pairs, top_k = pick([width // 2, width // 16 * 8, width // 4]), pick([0, 1, 3, 8])
         group = pick([g for g in (1, 8, 128, 256, width) if g and width % g == 0])
         for row in sorted(table.rows, key=lambda row: not getattr(row, "required", False)):
-            if not self.takes(row, given, family, function):
+            if row in FORMAT_OPERANDS or not self.takes(row, given, family, function):
                 continue
             if row in table.scalars:
                 given[row.name] = {"switch": 1, "count": group}.get(row.domain, pick([0.25, 2.0]))
@@ -108,12 +109,23 @@ class Draw:
         r = r._replace(flags=self.random.randrange(8))
         if self.random.random() < (0.5 if r.cos_sin is None else 0.9):
             return r
-        format = self.random.choice(formats.FORMATS)
-        computed = prod(x.shape[:-1]), format.groups_in(x.shape[-1])
-        shape = self.random.choice([(), (1,), None]) if format.rule == "given" else computed
-        rounds = format.rule != "given" and self.random.random() < 0.5
+        pick = self.random.choice
+        width, may_misfit = x.shape[-1], self.random.random() < 0.2
+        format = pick(
+            [f for f in formats.FORMATS if may_misfit or not f.groups or width % 128 == 0]
+        )
+        options = {
+            "least_scale": 0.25, "amax_limit": 2.0, "scale_group": pick([32, 64]), "swizzled": 1,
+            "global_scale": self.tensor((1,), torch.float32), "pad_scales": 1, "pad_values": 1,
+        }  # fmt: skip
+        r = r._replace(**{name: options[name] for name in format.takes if pick([0, 0, 1])})
+        group, rows = r.scale_group or (*format.groups, width or 1)[0], prod(x.shape[:-1])
+        shape = formats.scales_shape(format, rows, width // group, r.swizzled, r.pad_scales)
+        shape = shape if format.computes_scales else pick([(), (1,), None])
+        rounds = "least_scale" in format.takes and pick([0, 1])
+        values = values_shape(format, x.shape, r.pad_values), DTYPES[pick(format.elements)]
         return r._replace(
-            values=self.tensor(x.shape, DTYPES[self.random.choice(format.elements)]),
+            values=self.tensor(*values),
             scales=None if shape is None else self.tensor(shape, DTYPES[format.scale]),
             flags=r.flags | format.flag | (flags.POWER_OF_TWO if rounds else 0),
         )
@@ -125,7 +137,7 @@ class Draw:
             row = pick([row for row in table.rows if row.name != "partials"])
             old = getattr(r, row.name)
             if table is FORWARD and self.random.random() < 0.2:
-                r = r._replace(flags=r.flags ^ 1 << self.random.randrange(12))
+                r = r._replace(flags=r.flags ^ 1 << self.random.randrange(16))
             elif row in table.scalars:
                 r = r._replace(**{row.name: pick(ODD_NUMBERS)})
             else:

@@ -24,7 +24,7 @@ IN_A_DUAL = {"rotate", "quantize"}
 
 @pytest.mark.parametrize(
     "files",
-    ["python/normfuse/kernels/*.py", "csrc/*/*.h", "python/normfuse/runtime/reference.py"],
+    ["python/normfuse/kernels/*.py", "csrc/*/*.h", "python/normfuse/runtime/*.py"],
 )
 def test_each_language_has_the_same_stages(files):
     text = "".join(path.read_text() for path in ROOT.glob(files))
@@ -32,14 +32,12 @@ def test_each_language_has_the_same_stages(files):
     assert sorted(defined) == sorted(stage.name for stage in STAGES)
 
 
-@pytest.mark.parametrize("gpu", TARGETS, ids=lambda gpu: gpu.name)
-def test_every_legal_call_has_an_image(gpu):
+def test_every_legal_call_has_an_image():
     subsets = {
         frozenset(stages)
         for family in FAMILIES.values()
         for count in range(len(family) + 1)
         for stages in combinations(family, count)
-        if gpu.fp8 or "quantize" not in stages
     }
     for stages, dtype, width, aligned in product(subsets, formats.FLOATS, (8, MAX_WIDTH), (0, 1)):
         calls = [("forward", None, stages)]
@@ -48,8 +46,10 @@ def test_every_legal_call_has_an_image(gpu):
         if stages <= IN_A_DUAL:
             calls += [("dual", None, stages | other) for other in subsets if other <= IN_A_DUAL]
         for kernel, residual, needed in calls:
-            chosen = variants.choose(kernel, dtype, residual, width, aligned, True, needed)
-            assert chosen.exists_on(gpu) and needed <= set(chosen.stages_on(gpu))
+            chosen = variants.choose(
+                kernel, dtype, residual, width, aligned, True, needed, "quantize" in needed
+            )
+            assert needed <= set(chosen.stages)
 
 
 def test_variants_have_distinct_names():

@@ -7,7 +7,7 @@ from emit import Lines, constant, literal, mask, public, source
 from normfuse.spec import constants, flags, formats
 from normfuse.spec import jobs as layouts
 from normfuse.spec.natives import NATIVE_KERNELS, RELEASES, NativeKernel
-from normfuse.spec.operands import EVERY_RANK_FLAGS, FORWARD, REDUCING_FLAGS
+from normfuse.spec.operands import ANY_FORMAT_FLAGS, EVERY_RANK_FLAGS, FORWARD, REDUCING_FLAGS
 
 TYPES = {
     "i32": "int32_t",
@@ -39,6 +39,7 @@ def _flags() -> Lines:
     named |= {
         "format_flags": formats.FORMAT_FLAGS,
         "computed_scale_flags": formats.COMPUTED_SCALE_FLAGS,
+        "any_format_flags": ANY_FORMAT_FLAGS,
         "every_rank_flags": EVERY_RANK_FLAGS,
         "reducing_flags": REDUCING_FLAGS,
     }
@@ -73,7 +74,7 @@ def _compact() -> Lines:
             "pointer": f"{view}.data",
             "strides": f"{{narrow({view}.outer), narrow({view}.inner)}}",
         }
-        by_name = {"outers": "job.rows / job.heads", "others_share": "0"}
+        by_name = {"outers": "job.rows / job.heads", "others_share": "0", "ctas": "0"}
         if field.endswith("_column"):
             by_name[field] = f"narrow({view.removesuffix('_column')}.column)"
         yield f"  result.{field} = {by_kind.get(kind) or by_name.get(field, view)};"
@@ -131,6 +132,7 @@ def _definition(k: NativeKernel) -> str:
     maybe = reduce(or_, (RELEASES[name] for name in k.releases), k.recipe.maybe) & ~always
     threads = f"Cluster<{k.vectors}, Ctas::{constant(k.ctas)}, {k.terms}>"
     threads = f"WarpTile<{k.vectors}, {k.lanes}>" if k.lanes else threads
+    threads = f"ContiguousCta<{k.vectors}, {k.terms}>" if k.persistent else threads
     # Only a whole warp can leave early, so smaller tiles past the last row need their masks.
     fit = "aligned" if 0 < k.lanes < 32 else k.fit
     recipe = (
@@ -148,6 +150,7 @@ def _definition(k: NativeKernel) -> str:
         "push": ("Plan", f"run_collective<{recipe}, PushChannel>"),
         "pull": ("Plan", f"run_collective<{recipe}, PullChannel>"),
     }[k.entry]
+    body = f"persistent_norm<{recipe}>" if k.persistent else body
     return f"NORMFUSE_KERNEL({k.name}, {parameters}) {{ {body}(p); }}"
 
 

@@ -7,7 +7,7 @@ from typing import get_args
 from emit import Code, Lines, array, constant, device, mask, source
 from normfuse.spec import formats, jobs, rules
 from normfuse.spec.natives import NATIVE_KERNELS, NATIVE_MODULES, RELEASES
-from normfuse.spec.operands import BACKWARD, FORWARD, STAGE_FLAGS, TAILS
+from normfuse.spec.operands import BACKWARD, FORMAT_OPERANDS, FORWARD, STAGE_FLAGS, TAILS
 from normfuse.spec.stages import FAMILIES, OPTIONAL
 from normfuse.spec.table import Function, Scalar, Table, Tensor
 from normfuse.spec.targets import TARGETS
@@ -35,7 +35,8 @@ def _enum(name: str, members: Iterable[str]) -> list[str]:
 
 def dtypes() -> Lines:
     cases = (
-        f"    case {d.in_dlpack} << 8 | {d.bits}: return {_member('Dtype', d.name)};"
+        f"    case {d.lanes} << 16 | {d.in_dlpack} << 8 | {d.bits}: "
+        f"return {_member('Dtype', d.name)};"
         for d in formats.DTYPES
     )
     return source(
@@ -44,7 +45,7 @@ def dtypes() -> Lines:
         [f"constexpr uint32_t kFloatDtypes = {_dtype_set(formats.FLOATS)};"],
         [
             "inline Dtype dtype_of(DLDataType type) {",
-            "  switch (type.lanes == 1 ? type.code << 8 | type.bits : -1) {",
+            "  switch (uint32_t{type.lanes} << 16 | type.code << 8 | type.bits) {",
             *cases,
             "    default: return Dtype::kOther;",
             "  }",
@@ -92,6 +93,10 @@ def _table(table: Table, job: str, layout: jobs.Layout) -> Lines:
     yield f"struct {owner} {{"
     yield from (f"  Tensor {row.name};" for row in table.tensors)
     yield from (f"  double {row.name} = {float(row.default)};" for row in table.scalars)
+    if table is FORWARD:
+        fields = "values", "scales", "static_scale", *(row.name for row in FORMAT_OPERANDS)
+        yield f"  void take_format_of(const {owner}& other) {{"
+        yield from (*(f"    {field} = other.{field};" for field in fields), "  }")
     yield from ("};", "", f"struct {name}Table {{", f"using Values = {owner};")
     yield f"using Parameters = {job};"
     yield f"static constexpr int kArguments = {len(table.positional)};"
@@ -119,17 +124,24 @@ def operands() -> Lines:
             f.name,
             mask(f.flag),
             _dtype_set(f.elements),
-            _dtype_set(formats.DTYPE[name].fnuz or name for name in f.elements),
-            _dtype_set([f.scale]),
-            f.group,
+            _dtype_set((f.takes_fnuz and formats.DTYPE[name].fnuz) or name for name in f.elements),
+            _dtype_set(f.scale_dtypes),
+            f.groups,
+            f.least_scale,
+            _set_of(f.takes, (row.name for row in FORMAT_OPERANDS)),
         )
         for f in formats.FORMATS
+    )
+    format_operands = (
+        (row.name, Code(f"[](const ForwardOperands& r) {{ return bool(r.{row.name}); }}"))
+        for row in FORMAT_OPERANDS
     )
     return source(
         ["launch/table.h"],
         _table(FORWARD, "Job", jobs.JOB),
         _table(BACKWARD, "BackwardJob", jobs.BACKWARD_JOB),
         array("inline constexpr Format kFormats", format_rows),
+        array("inline constexpr FormatOperand kFormatOperands", format_operands),
         array(
             "inline constexpr Flags kOptionalStageFlags", (mask(STAGE_FLAGS[s]) for s in OPTIONAL)
         ),
@@ -159,7 +171,7 @@ def _variants() -> Lines:
             _member("Dtype", v.dtype),
             _member("Dtype", v.residual),
             _set_of(v.stages, OPTIONAL),
-            *(v.any_weight, v.tile.loops, v.tile.aligned),
+            *(v.any_weight, v.any_format, v.tile.loops, v.tile.aligned),
             *(v.tile.rows, v.tile.columns, v.tile.threads, v.tile.programs_per_sm),
         )
         for v in VARIANTS
@@ -179,7 +191,7 @@ def _native_kernels() -> Lines:
             _dtype_set(k.dtypes),
             *(k.vectors, k.terms, k.lanes, k.threads, k.heads, k.senders),
             *(k.ctas != "many", k.ctas != "one", k.fit != "any", k.fit == "exact", k.flat, k.loops),
-            *(k.linear, k.takes_hint),
+            *(k.linear, k.takes_hint, k.persistent),
         )
         for k in NATIVE_KERNELS
     )
@@ -204,7 +216,7 @@ def _targets() -> Lines:
             yield from array(f"static const Rule {path.stem}_{recipe}", map(_rule, ended))
     rows = (
         (
-            *(t.name, t.capability, t.fp8, t.fnuz, t.clusters, t.pdl, t.prefetches),
+            *(t.name, t.capability, t.fnuz, t.clusters, t.pdl, t.prefetches),
             [Code(f"{files[t.name].stem}_{recipe}") for recipe in rules.RECIPES],
         )
         for t in TARGETS
@@ -213,12 +225,15 @@ def _targets() -> Lines:
 
 
 def tables() -> Lines:
-    dtype_rows = [(d.in_torch, d.bits // 8, d.largest, mask(d.flag)) for d in formats.DTYPES]
+    dtype_rows = [
+        (d.in_torch, d.bits * d.lanes // 8, d.lanes, d.largest, mask(d.flag))
+        for d in formats.DTYPES
+    ]
     symbols = [name.capitalize() for name in formats.FLOATS]
     tails = [(function, " ".join(names)) for function, names in TAILS.items()]
     return source(
         ["launch/arguments.h", "launch/kernels.h"],
-        array("const DtypeRow kDtypes", [*dtype_rows, ("another dtype", 1, 0, 0)]),
+        array("const DtypeRow kDtypes", [*dtype_rows, ("another dtype", 1, 1, 0, 0)]),
         array("const char* const kSymbolSuffixes", symbols),
         array("const Release kReleases", [(name, mask(bits)) for name, bits in RELEASES.items()]),
         array("const Tail kTails", [*tails, (None, None)]),

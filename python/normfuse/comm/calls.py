@@ -14,7 +14,8 @@ from normfuse.comm.endpoint import Endpoint
 from normfuse.comm.options import Counts
 from normfuse.ops.direct import spell
 from normfuse.ops.experts import with_source
-from normfuse.ops.outputs import Fp8, Output, Quantized, residual_out_for, with_out
+from normfuse.ops.outputs import Output, residual_out_for, with_out
+from normfuse.ops.quant import Quant, Quantized
 from normfuse.ops.sandwich import POST_NORM_NAMES, is_plain_scale, post_norm_tail, with_post_norm
 from normfuse.runtime.expect import expect_integer, expect_tensor
 from normfuse.runtime.request import POSITIONAL, Request
@@ -84,7 +85,7 @@ def plain(
 
 def add_norm(
     end: Endpoint, op: int, x: Any, add_in: Tensor | None, residual: Any, weight: Tensor | None,
-    quant: Fp8 | None, out: Output | Quantized, total: Any, eps: float, multiplier: float,
+    quant: Quant | None, out: Output | Quantized, total: Any, eps: float, multiplier: float,
     weight_offset: float, flags: int, post_weight: Tensor | None, post_eps: float | None,
     scale: object, counts: Counts, max_sms: int | None, tag: int, prefetch: Tensor | None,
 ) -> tuple[Any, Any]:  # fmt: skip
@@ -101,10 +102,12 @@ def add_norm(
         shape = _shape(end.settings, op, x, counts) if is_resized else None
         one = tail is not None and spell(
             x, residual, weight, quant, out, total, None, eps, multiplier, weight_offset, flags,
-            post_weight if add_in is None else add_in, shape,
+            post_weight if add_in is None else add_in, shape, "1",
         )  # fmt: skip
         head = op, x, add_in, None, sms
-        if one and end.launch(head + one[0] + _NO_SECOND, one[1], counts, tail, tag, prefetch):
+        if one and end.launch(
+            head + one[0] + _NO_SECOND, one[1], counts, tail + one[3], tag, prefetch
+        ):
             return one[2]
 
     request = Request(
@@ -129,8 +132,8 @@ def add_norm(
 
 
 def gather_dual(
-    end: Endpoint, x: Tensor, out: Any, weight1: Tensor, weight2: Tensor, quant1: Fp8 | None,
-    quant2: Fp8 | None, out1: Any, out2: Any, eps1: float, eps2: float, weight_offset: float,
+    end: Endpoint, x: Tensor, out: Any, weight1: Tensor, weight2: Tensor, quant1: Quant | None,
+    quant2: Quant | None, out1: Any, out2: Any, eps1: float, eps2: float, weight_offset: float,
     flags: int, counts: Counts, max_sms: int | None, tag: int, prefetch: Tensor | None,
 ) -> tuple[Tensor, Any, Any]:  # fmt: skip
     """An all-gather with its two norms: (gathered, y1, y2)."""
@@ -143,13 +146,14 @@ def gather_dual(
             if shape and isinstance(weight1, Tensor) and isinstance(weight2, Tensor):
                 shape1, shape2 = (shape[0], weight1.numel()), (shape[0], weight2.numel())
         one = spell(x, None, weight1, quant1, out1, False, None,
-                    eps1, 1.0, weight_offset, flags, out, shape1)  # fmt: skip
+                    eps1, 1.0, weight_offset, flags, out, shape1, "1")  # fmt: skip
         two = one and spell(x, None, weight2, quant2, out2, False, None,
-                            eps2, 1.0, weight_offset, flags, None, shape2)  # fmt: skip
+                            eps2, 1.0, weight_offset, flags, None, shape2, "2")  # fmt: skip
         if one and two and (out is not None or shape):
             gathered = x.new_empty(shape) if out is None and shape else out
             fixed = (ALL_GATHER, x, None, gathered, sms) + one[0] + two[0]
-            if end.launch(fixed, [gathered, *one[1], *two[1]], counts, (), tag, prefetch):
+            written, tail = [gathered, *one[1], *two[1]], one[3] + two[3]
+            if end.launch(fixed, written, counts, tail, tag, prefetch):
                 return gathered, one[2][0], two[2][0]
 
     counts, shape = _split(end.settings, ALL_GATHER, x, _UNUSED, counts)

@@ -16,7 +16,8 @@ from normfuse.comm.options import AllReduceOptions, Counts, GatherOptions, Reduc
 from normfuse.comm.shapes import as_given, as_rows, given_shape
 from normfuse.ops.experts import Source
 from normfuse.ops.options import option_flags
-from normfuse.ops.outputs import Fp8, Output, Quantized
+from normfuse.ops.outputs import Output
+from normfuse.ops.quant import Quant, Quantized
 from normfuse.spec.constants import ALL_GATHER, ALL_REDUCE, ALL_TO_ALL, REDUCE_SCATTER
 from normfuse.spec.flags import HOLD_DEPENDENTS, PDL, SHARDED_RESIDUAL, UNROUNDED_SUM
 
@@ -140,7 +141,7 @@ class Communicator:
     @overload
     def all_reduce_rms_norm(
         self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
-        quant: Fp8, out: Quantized | None = None, **options: Unpack[AllReduceOptions],
+        quant: Quant, out: Quantized | None = None, **options: Unpack[AllReduceOptions],
     ) -> tuple[Quantized, Tensor]: ...  # fmt: skip
 
     @overload
@@ -156,7 +157,7 @@ class Communicator:
         weight: Tensor | None,
         eps: float = 1e-6,
         *,
-        quant: Fp8 | None = None,
+        quant: Quant | None = None,
         out: Output | Quantized = None,
         residual_out: Output = None,
         multiplier: float = 1.0,
@@ -198,7 +199,7 @@ class Communicator:
             if not sharded_residual:
                 residual = as_rows("residual", residual, shape)
                 total = as_rows("residual_out", total, shape, True)
-            x, target = as_rows("x", x, shape), as_rows("out", out, shape, True)
+            x, target = as_rows("x", x, shape), as_rows("out", out, shape, True, quant)
         add_norm = gradients.add_norm if is_grad_enabled() else calls.add_norm
         results = add_norm(
             self._endpoint, ALL_REDUCE, x, add_in, residual, weight, quant, target, total, eps,
@@ -207,7 +208,7 @@ class Communicator:
         )  # fmt: skip
         if shape is None:
             return results
-        y = as_given(results[0], out, shape)
+        y = as_given(results[0], out, shape, quant)
         return y, results[1] if sharded_residual else as_given(results[1], residual_out, shape)
 
     @overload
@@ -219,7 +220,7 @@ class Communicator:
     @overload
     def reduce_scatter_rms_norm(
         self, x: Source, residual: Tensor | None, weight: Tensor | None, eps: float = ..., *,
-        quant: Fp8, out: Quantized | None = None, **options: Unpack[ReduceScatterOptions],
+        quant: Quant, out: Quantized | None = None, **options: Unpack[ReduceScatterOptions],
     ) -> tuple[Quantized, Tensor]: ...  # fmt: skip
 
     @overload
@@ -235,7 +236,7 @@ class Communicator:
         weight: Tensor | None,
         eps: float = 1e-6,
         *,
-        quant: Fp8 | None = None,
+        quant: Quant | None = None,
         out: Output | Quantized = None,
         residual_out: Output = None,
         multiplier: float = 1.0,
@@ -281,8 +282,9 @@ class Communicator:
     @overload
     def all_gather_dual_rms_norm(
         self, x: Tensor, weight1: Tensor, weight2: Tensor, eps: float = ..., *,
-        quant: Fp8 | None = None, quant2: Fp8 | None = None, out1: Tensor | Quantized | None = None,
-        out2: Tensor | Quantized | None = None, **options: Unpack[GatherOptions],
+        quant: Quant | None = None, quant2: Quant | None = None,
+        out1: Tensor | Quantized | None = None, out2: Tensor | Quantized | None = None,
+        **options: Unpack[GatherOptions],
     ) -> tuple[Tensor, Tensor | Quantized, Tensor | Quantized]: ...  # fmt: skip
 
     def all_gather_dual_rms_norm(
@@ -292,8 +294,8 @@ class Communicator:
         weight2: Tensor,
         eps: float = 1e-6,
         *,
-        quant: Fp8 | None = None,
-        quant2: Fp8 | None = None,
+        quant: Quant | None = None,
+        quant2: Quant | None = None,
         out1: Tensor | Quantized | None = None,
         out2: Tensor | Quantized | None = None,
         out: Tensor | None = None,

@@ -25,6 +25,16 @@ from normfuse.runtime.request import every_ranks_half, local, owners_half, sourc
 from normfuse.spec import constants
 
 
+def _spoil(output: Tensor) -> None:
+    """As a kernel quantises NaN: FP4 and INT8 have none, and leave it to their scales."""
+    if output.dtype in (torch.int8, torch.float4_e2m1fn_x2):
+        output.view(torch.uint8).zero_()
+    elif output.dtype in (torch.int32, torch.float8_e8m0fnu):
+        output.view(torch.int32 if output.itemsize == 4 else torch.int8).fill_(-1)
+    else:
+        output.fill_(float("nan"))
+
+
 class TorchTransport:
     def __init__(self, settings: Settings, group: dist.ProcessGroup, meeting: Rendezvous) -> None:
         self._settings, self._group, self._meeting = settings, group, meeting
@@ -58,7 +68,7 @@ class TorchTransport:
                 self._meeting.leave()
                 self.abort()
             for output in call.outputs():
-                output.fill_(float("nan"))
+                _spoil(output)
             raise
 
     def _agree(self, call: Call) -> None:

@@ -15,7 +15,8 @@ from normfuse.comm.checks import expect_covered, read_tag, split_rows
 from normfuse.comm.endpoint import Endpoint, Traced, endpoint_numbered
 from normfuse.comm.options import Counts
 from normfuse.ops import general
-from normfuse.ops.outputs import Fp8, Output, Quantized
+from normfuse.ops.outputs import Output
+from normfuse.ops.quant import Quant, Quantized
 from normfuse.ops.sandwich import with_post_norm
 from normfuse.runtime.expect import expect, expect_tensor
 from normfuse.runtime.hints import for_operator
@@ -175,7 +176,7 @@ def _sandwich(
 
 def add_norm(
     end: Endpoint, op: int, x: Any, add_in: Tensor | None, residual: Any, weight: Tensor | None,
-    quant: Fp8 | None, out: Output | Quantized, total: Any, eps: float, multiplier: float,
+    quant: Quant | None, out: Output | Quantized, total: Any, eps: float, multiplier: float,
     weight_offset: float, flags: int, post_weight: Tensor | None, post_eps: float | None,
     scale: object, counts: Counts, max_sms: int | None, tag: int, prefetch: Tensor | None,
 ) -> tuple[Any, Any]:  # fmt: skip
@@ -204,8 +205,8 @@ def add_norm(
 
 
 def gather_dual(
-    end: Endpoint, x: Tensor, out: Any, weight1: Tensor, weight2: Tensor, quant1: Fp8 | None,
-    quant2: Fp8 | None, out1: Any, out2: Any, eps1: float, eps2: float, weight_offset: float,
+    end: Endpoint, x: Tensor, out: Any, weight1: Tensor, weight2: Tensor, quant1: Quant | None,
+    quant2: Quant | None, out1: Any, out2: Any, eps1: float, eps2: float, weight_offset: float,
     flags: int, counts: Counts, max_sms: int | None, tag: int, prefetch: Tensor | None,
 ) -> tuple[Tensor, Any, Any]:  # fmt: skip
     allocates = all([each is None for each in (out, quant1, quant2, out1, out2)])

@@ -16,6 +16,7 @@ from normfuse.runtime.request import (
     Request,
     every_ranks_half,
     local,
+    needs_any_format,
     optional_stages,
     owners_half,
     shape_of,
@@ -146,6 +147,7 @@ class IrisTransport:
             width > columns,
             aligned,
             optional_stages(*requests),
+            needs_any_format(*requests),
         )
         idle = _job(x[:0], Request())
         all_jobs = _job(x, source_alone(first)), *[*jobs, idle, idle][:2], owner or idle

@@ -52,6 +52,7 @@ def _fields(
     fields["width"] = Parameter("i32", constants.VECTOR if aligned else 1)
     if "pairs" in fields:
         fields["pairs"] = fields["width"]
+        fields["place"] = View(INT64, INT64, INT64, INT64)
     fields[table.source] = _view(dtype, aligned)
     for row in table.tensors:
         if layout.get(row.field) == "view":

@@ -21,7 +21,8 @@ from normfuse.kernels.epilogue import (
     stage_group,
     stage_round,
 )
-from normfuse.kernels.quantize import magnitude_bits, row_scale, stage_quantize, static_scale
+from normfuse.kernels.layouts import write_padding
+from normfuse.kernels.quantize import given_scale, magnitude_bits, row_scale, stage_quantize
 from normfuse.kernels.rotate import pair_columns, stage_rotate, unrotated
 from normfuse.kernels.source import read_source
 from normfuse.spec import flags, operands
@@ -100,9 +101,9 @@ def finish_resident(job: tl.tuple, place: tl.tuple, live: tl.tensor, S: tl.const
     if S.stages.quantize:
         if has(job, operands.HAS.quantized):
             if has(job, flags.SCALE_PER_ROW):
-                scale = row_scale(job, amax_of(y, mask), place, live)
+                scale = row_scale(job, amax_of(y, mask), place, live, S)
             else:
-                scale = static_scale(job, S)
+                scale = given_scale(job, S)
             stage_quantize(job, y.to(tl.float32), scale, place, 0, live, S)
     return rstd
 
@@ -163,9 +164,9 @@ def finish_looping(job: tl.tuple, place: tl.tuple, live: tl.tensor, S: tl.conste
                 weight = load_weight(job, first, columns, S)
                 y = result(job, terms, rstd, weight, place, columns, mask, S)
                 amax = tl.maximum(amax, amax_of(y, mask))
-            scale = row_scale(job, amax, place, live)
+            scale = row_scale(job, amax, place, live, S)
         else:
-            scale = static_scale(job, S)
+            scale = given_scale(job, S)
 
     for start in range(0, job.width, S.columns):
         weight = load_weight(job, first, start + tl.arange(0, S.columns)[None, :], S)
@@ -191,5 +192,7 @@ def finish_rows(job: tl.tuple, place: tl.tuple, live: tl.tensor, S: tl.constexpr
             rotate_pairs(job, rstd, place, rotating, True, S)
         else:
             rotate_pairs(job, rstd, place, rotating, False, S)
+    if S.stages.quantize:
+        write_padding(job, place, live, S)
     if has(job, operands.HAS.rstd):
         tl.store(row_start(job.rstd, place), rstd, live)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from normfuse.kernels.iris import layout
-from normfuse.spec import constants, flags, operands
+from normfuse.spec import constants, flags, formats, operands
 from normfuse.spec.formats import DTYPE, HALVES
 from normfuse.spec.stages import OPTIONAL
 from normfuse.spec.targets import Target
@@ -27,6 +27,7 @@ class Setup:
     aligned: bool
     stages: Any  # for each optional stage, whether the kernel has it
     any_weight: bool
+    any_format: bool
     max_chunks: int
     warp_columns: int
     pipeline_depth: int
@@ -35,6 +36,9 @@ class Setup:
     looks_ahead: bool  # a forward program prefetches a later one's rows
     amd: bool
     fuses_pairs: bool  # ptxas fuses a packed multiply and add, even when told to fuse nothing
+    converts_fp8: bool
+    converts_fp4: bool
+    fnuz: bool
     casts_fp8_twice: bool  # Triton's cast truncates to fp16 first
     constants_digest: str
 
@@ -43,7 +47,7 @@ def _constants_digest() -> str:
     """Triton's cache key covers a Setup, but not what a kernel reads from another module."""
     values = [
         (name, value)
-        for module in (constants, flags, operands, layout)
+        for module in (constants, flags, formats, operands, layout)
         for name, value in vars(module).items()
         if name.isupper() and isinstance(value, int | float | SimpleNamespace)
     ]
@@ -72,8 +76,9 @@ def setup(variant: Variant, target: Target) -> Setup:
         loops=tile.loops,
         rereads=tile.rereads,
         aligned=tile.aligned,
-        stages=Stages(*(stage in variant.stages_on(target) for stage in OPTIONAL)),
+        stages=Stages(*(stage in variant.stages for stage in OPTIONAL)),
         any_weight=variant.any_weight and variant.dtype != "fp32",
+        any_format=variant.any_format,
         max_chunks=constants.MAX_WIDTH // tile.columns,
         warp_columns=target.lanes * (constants.VECTOR if tile.aligned else 1),
         pipeline_depth=_pipeline_depth(variant, target),
@@ -82,6 +87,9 @@ def setup(variant: Variant, target: Target) -> Setup:
         looks_ahead=is_plain and tile.aligned and not tile.loops,
         amd=target.amd,
         fuses_pairs=target.capability >= 100,
+        converts_fp8=target.fp8,
+        converts_fp4=target.fp4,
+        fnuz=target.fnuz,
         casts_fp8_twice=target.name == "sm_89",
         constants_digest=_constants_digest(),
     )

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from normfuse.ops.experts import Source
 from normfuse.ops.norm import add_rms_norm, dual_rms_norm, rms_norm
-from normfuse.ops.outputs import BLOCK_SCALES, Fp8, Quantized, expect_quant
+from normfuse.ops.quant import BLOCK_SCALES, Fp8, Quantized, expect_quant
 
 
 def rms_norm_fp8(

@@ -10,7 +10,8 @@ from normfuse.ops import direct, general
 from normfuse.ops.direct import spell
 from normfuse.ops.general import Asked
 from normfuse.ops.options import GateOptions, option_flags, read_group_size
-from normfuse.ops.outputs import Fp8, Output, Quantized
+from normfuse.ops.outputs import Output
+from normfuse.ops.quant import Quant, Quantized
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import Request
 from normfuse.spec.flags import PDL
@@ -27,12 +28,12 @@ def gated_rms_norm(
 @overload
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
-    quant: Fp8, out: Quantized | None = ..., **options: Unpack[GateOptions],
+    quant: Quant, out: Quantized | None = ..., **options: Unpack[GateOptions],
 ) -> Quantized: ...  # fmt: skip
 @overload
 def gated_rms_norm(
     x: Tensor, gate: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
-    quant: Fp8 | None = ..., out: Tensor | Quantized | None = ..., **options: Unpack[GateOptions],
+    quant: Quant | None = ..., out: Tensor | Quantized | None = ..., **options: Unpack[GateOptions],
 ) -> Any: ...  # fmt: skip
 def gated_rms_norm(
     x: Tensor,
@@ -45,7 +46,7 @@ def gated_rms_norm(
     group_size: int | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
-    quant: Fp8 | None = None,
+    quant: Quant | None = None,
     out: Output | Quantized = None,
     pdl: bool = True,
     prefetch: Tensor | None = None,

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from normfuse._torch import needs_operator
-from normfuse.ops.outputs import Fp8, Output, Quantized, residual_out_for, with_out
+from normfuse.ops.outputs import Output, residual_out_for, with_out
+from normfuse.ops.quant import Fp8, Quant, Quantized
 from normfuse.runtime.checks import source_shape
 from normfuse.runtime.expect import expect_rows, expect_tensor
+from normfuse.runtime.formats import scale_spans_groups
 from normfuse.runtime.hints import for_operator
-from normfuse.runtime.request import Request, scale_spans_groups, suffixes, tensors_of
+from normfuse.runtime.request import Request, suffixes, tensors_of
 from normfuse.spec.operands import FORWARD
 from normfuse.torch_ops import autograd, fusions, library
 
@@ -27,7 +29,7 @@ class Asked(NamedTuple):
 
     x: Tensor
     request: Request
-    quant: Fp8 | None
+    quant: Quant | None
     out: Output | Quantized
     residual_out: Output = False
 
@@ -36,7 +38,7 @@ def _why_no_gradient(asked: tuple[Asked, ...]) -> str | None:
     """The name, for an error, of what keeps these from the operators that have gradients."""
     for one in asked:
         if one.quant is not None:
-            return "FP8 outputs"
+            return "FP8 outputs" if isinstance(one.quant, Fp8) else "quantised outputs"
         gives_y = one.out is not None and not _leaves_y_out(one)
         gives_sum = one.residual_out is not None and one.residual_out is not False
         if gives_y or gives_sum or one.request.rstd is not None:

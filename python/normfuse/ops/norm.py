@@ -28,7 +28,8 @@ from normfuse.ops.options import (
     option_flags,
     read_group_size,
 )
-from normfuse.ops.outputs import Fp8, Output, Quantized
+from normfuse.ops.outputs import Output
+from normfuse.ops.quant import Quant, Quantized
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.eager import explain, new_like
 from normfuse.runtime.expect import expect_tensor
@@ -50,12 +51,12 @@ def rms_norm(
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
-    quant: Fp8, out: Quantized | None = ..., **options: Unpack[RmsNormOptions],
+    quant: Quant, out: Quantized | None = ..., **options: Unpack[RmsNormOptions],
 ) -> Quantized: ...  # fmt: skip
 @overload
 def rms_norm(
     x: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
-    quant: Fp8 | None = ..., out: Output | Quantized = ..., **options: Unpack[RmsNormOptions],
+    quant: Quant | None = ..., out: Output | Quantized = ..., **options: Unpack[RmsNormOptions],
 ) -> Any: ...  # fmt: skip
 def rms_norm(
     x: Tensor,
@@ -65,7 +66,7 @@ def rms_norm(
     multiplier: float = 1.0,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
-    quant: Fp8 | None = None,
+    quant: Quant | None = None,
     out: Output | Quantized = None,
     rstd_out: Tensor | None = None,
     pdl: bool = True,
@@ -127,13 +128,13 @@ def add_rms_norm(
 @overload
 def add_rms_norm(
     x: Source, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
-    quant: Fp8, out: Quantized | None = ..., residual_out: Tensor | None = ...,
+    quant: Quant, out: Quantized | None = ..., residual_out: Tensor | None = ...,
     **options: Unpack[AddRmsNormOptions],
 ) -> tuple[Quantized, Tensor]: ...  # fmt: skip
 @overload
 def add_rms_norm(
     x: Source, residual: Tensor, weight: Tensor | None = ..., eps: float = ..., *,
-    quant: Fp8 | None = ..., out: Output | Quantized = ..., residual_out: Output = ...,
+    quant: Quant | None = ..., out: Output | Quantized = ..., residual_out: Output = ...,
     **options: Unpack[AddRmsNormOptions],
 ) -> tuple[Any, Any]: ...  # fmt: skip
 def add_rms_norm(
@@ -146,7 +147,7 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     round_sum: bool = False,
     round_before_weight: bool = False,
-    quant: Fp8 | None = None,
+    quant: Quant | None = None,
     out: Output | Quantized = None,
     residual_out: Output = None,
     rstd_out: Tensor | None = None,
@@ -215,7 +216,7 @@ def dual_rms_norm(
 @overload
 def dual_rms_norm(
     x1: Tensor, weight1: Tensor | None, x2: Tensor, weight2: Tensor | None, eps: float = ..., *,
-    quant: Fp8 | None = ..., quant2: Fp8 | None = ..., out1: Tensor | Quantized | None = ...,
+    quant: Quant | None = ..., quant2: Quant | None = ..., out1: Tensor | Quantized | None = ...,
     out2: Tensor | Quantized | None = ..., **options: Unpack[DualOptions],
 ) -> tuple[Any, Any]: ...  # fmt: skip
 def dual_rms_norm(
@@ -228,8 +229,8 @@ def dual_rms_norm(
     eps2: float | None = None,
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
-    quant: Fp8 | None = None,
-    quant2: Fp8 | None = None,
+    quant: Quant | None = None,
+    quant2: Quant | None = None,
     out1: Tensor | Quantized | None = None,
     out2: Tensor | Quantized | None = None,
     pdl: bool = True,
@@ -256,11 +257,13 @@ def dual_rms_norm(
                 eps2, 1.0, weight_offset, 1.0, flags | OUT_IS_X if y2 is x2 else flags,
             )
     elif (
-        one := spell(x1, None, weight1, quant, out1, False, None, eps, 1.0, weight_offset, flags)
+        one := spell(x1, None, weight1, quant, out1, False, None,
+                     eps, 1.0, weight_offset, flags, None, None, "1")
     ) and (
-        two := spell(x2, None, weight2, quant2, out2, False, None, eps2, 1.0, weight_offset, flags)
+        two := spell(x2, None, weight2, quant2, out2, False, None,
+                     eps2, 1.0, weight_offset, flags, None, None, "2")
     ):
-        arguments, written = (x1, *one[0], x2, *two[0]), one[1] + two[1]
+        arguments, written = (x1, *one[0], x2, *two[0], *one[3], *two[3]), one[1] + two[1]
         y1, y2 = one[2][0], two[2][0]
     # fmt: on
     if not arguments:

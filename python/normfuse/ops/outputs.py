@@ -1,139 +1,145 @@
-"""How to ask for FP8, what comes back, and how a request gets its outputs."""
+"""How a request gets its outputs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from normfuse.runtime import devices
+from normfuse.ops.quant import BLOCK_SCALES, Fields, Fp8, Quant, Quantized, expect_quant
+from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.expect import expect_dtype, expect_tensor
+from normfuse.runtime.formats import element_dtype, values_shape
 from normfuse.runtime.request import Request
-from normfuse.spec import flags, formats
+from normfuse.spec.constants import PADDED_ROWS
+from normfuse.spec.formats import Format, round_up, scales_shape
 
-
-@dataclass(frozen=True)
-class Fp8:
-    """How to quantise the rounded result y: `values = fp8(clamp(y / scale))`.
-
-    scale: "block" for one scale per 128 columns, or "row" for one per row, each
-        `max(amax, 1e-10) / largest FP8 value`; or a static scale, as a number or a one-element
-        fp32 tensor.
-    power_of_two: round each computed scale up to a power of two before quantising.
-    row_major: lay block scales out row by row. By default their strides are
-        `(1, rows rounded up to 4)`, as GEMMs take them, and the padding is zeros.
-    e5m2: give e5m2 in place of e4m3, with a static scale.
-    keep_unquantized: write y as well.
-    least_scale: raise any smaller computed scale to this, before `power_of_two`.
-    """
-
-    scale: Literal["block", "row"] | float | Tensor = "block"
-    power_of_two: bool = False
-    row_major: bool = False
-    e5m2: bool = False
-    keep_unquantized: bool = False
-    least_scale: float = field(default=0.0, kw_only=True)
-
-
-BLOCK_SCALES = Fp8()
-COMPUTED_FORMATS = {f.name: f.flag for f in formats.FORMATS if f.rule != "given"}
-
-
-class Quantized(NamedTuple):
-    """An FP8 result. `scales` is fp32: [rows, width / 128], [rows, 1], or the static scale's own
-    tensor (None if it was a number). `unquantized` is y, if that was asked for."""
-
-    values: Tensor
-    scales: Tensor | None = None
-    unquantized: Tensor | None = None
-
+# Release 0.1 had the first three here.
+__all__ = [
+    "BLOCK_SCALES",
+    "Fp8",
+    "Output",
+    "Quantized",
+    "quantized_outputs",
+    "residual_out_for",
+    "with_out",
+]
 
 # None has the call allocate an output, and False leaves it out.
 Output = Tensor | Literal[False] | None
 
 
-def _has_no_padding(rows: int) -> bool:
-    """A traced row count may stand for any, and a test of it would tie the graph to the answer."""
-    if torch.compiler.is_compiling() or isinstance(rows, torch.SymInt):
-        from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+def _new_scales(format: Format, quant: Any, x: Tensor, shape: tuple[int, ...]) -> tuple[Any, Any]:
+    """(the result's scales; and what the kernel writes, if that is another view of them)"""
+    dtype = DTYPES[format.scale]
+    if torch.compiler.is_compiling() and dtype == torch.float8_e8m0fnu:
+        written = x.new_empty(shape, dtype=torch.uint8)
+        return written.view(dtype), written
+    if format.layout == "row-major" or quant.row_major:
+        return x.new_empty(shape, dtype=dtype), None
+    rows, columns = shape
+    padded = x.new_empty((columns, round_up(rows, PADDED_ROWS)), dtype=dtype).t()
+    # A traced row count may stand for any, and a test of it would tie the graph to the answer.
+    if torch.compiler.is_compiling() or type(rows) is not int:
+        return padded[:rows], padded
+    if rows % PADDED_ROWS == 0:
+        return padded, None
+    scales: Any = padded[:rows]
+    scales._padded = padded
+    return scales, padded
 
-        return statically_known_true(rows % 4 == 0)
-    return rows % 4 == 0
+
+def _padding_of(scales: Tensor, quant: Any, shape: tuple[int, ...]) -> Tensor | None:
+    """Given scales with the padding between their columns, if that is the call's to write.
+
+    It lies outside their shape, where a graph cannot write. Release 0.1 left it alone in its own
+    format, so there a caller may be keeping other rows in it, unless it is an earlier result's.
+    """
+    if torch.compiler.is_compiling() or type(scales) is not Tensor or scales.shape != shape:
+        return None
+    padded: Tensor | None = getattr(scales, "_padded", None)
+    if padded is not None or (quant.group_size == 128 and not quant.packed):
+        return padded
+    rows, columns = round_up(shape[0], PADDED_ROWS), shape[1]
+    if rows == shape[0] or scales.stride() != (1, rows):
+        return None
+    room = scales.untyped_storage().nbytes() // scales.element_size() - scales.storage_offset()
+    if room < rows * columns:
+        raise ValueError(
+            f"scales has strides (1, {rows}), but its memory ends before its last column's padding"
+        )
+    return scales.as_strided((rows, columns), (1, rows))
 
 
-def _new_scales(format: formats.Format, row_major: bool, x: Tensor, shape: Sequence[int]) -> Tensor:
+def _computed_scales(
+    format: Format, quant: Any, fields: Fields, x: Tensor, shape: Sequence[int], scales: Any
+) -> Tensor:
+    """Returns the result's, and puts in `fields` those that the kernel writes."""
     rows = 1
     for size in shape[:-1]:
         rows *= size
-    groups, dtype = format.groups_in(shape[-1]), devices.DTYPES[format.scale]
-    if row_major or format.layout == "row-major":
-        return x.new_empty((rows, groups), dtype=dtype)
-    # GEMMs read the padding, and the kernels do not write it.
-    new = x.new_empty if _has_no_padding(rows) else x.new_zeros
-    return new((groups, (rows + 3) // 4 * 4), dtype=dtype).t()[:rows]
+    count = shape[-1] // fields.get("scale_group", format.groups[0]) if format.groups else 1
+    pads_rows = "pad_values" in fields
+    wanted, written = scales_shape(format, rows, count, "swizzled" in fields, pads_rows), None
+    if scales is None:
+        scales, written = _new_scales(format, quant, x, wanted)
+    elif format.layout == "column-major":
+        written = _padding_of(scales, quant, wanted)
+    elif torch.compiler.is_compiling() and getattr(scales, "dtype", None) == torch.float8_e8m0fnu:
+        raise TypeError(
+            "a compiled call cannot write e8m0 scales that it is given; give uint8 ones"
+        )
+    fields["scales"] = scales if written is None else written
+    if pads_rows or (written is not None and format.layout == "column-major"):
+        fields["pad_scales"] = True
+    result: Tensor = scales
+    return result
 
 
-def expect_quant(quant: object) -> Fp8:
-    if not isinstance(quant, Fp8):
-        raise TypeError(f"quant must be a normfuse.Fp8, not {type(quant).__name__}")
-    return quant
-
-
-def fp8_outputs(
-    x: Tensor, shape: Sequence[int], quant: Fp8, out: object
-) -> tuple[Quantized, Any, int]:
-    """(the result, the static scale, the flags). What `out` lacks is new, for rows of `shape`."""
-    element = devices.element_dtype("e5m2" if quant.e5m2 else "e4m3", x.device)
+def quantized_outputs(
+    x: Tensor, shape: Sequence[int], quant: Quant, out: object
+) -> tuple[Quantized, Fields]:
+    """(the result, the request's fields for all of it but y). What `out` lacks is new, for rows of
+    `shape`."""
+    format, fields = quant._asks()
+    is_e5m2 = isinstance(quant, Fp8) and quant.e5m2
+    element = element_dtype(format, "e5m2" if is_e5m2 else format.elements[0], x.device)
     if out is None:
-        values, scales, y = x.new_empty(shape, dtype=element), None, None
+        sizes = values_shape(format, shape, "pad_values" in fields)
+        values, scales, y = x.new_empty(sizes, dtype=element), None, None
     elif isinstance(out, Quantized):
         values, scales, y = out
         expect_tensor("values", values)
     else:
         raise TypeError(f"out must be a normfuse.Quantized, not {type(out).__name__}")
-    if quant.e5m2:  # the kernels go by the dtype alone
+    if is_e5m2:  # the kernels go by the dtype alone
         expect_dtype("values", values.dtype, [element])
     if y is None and quant.keep_unquantized:
         y = x.new_empty(shape)
 
-    options, static_scale = flags.POWER_OF_TWO if quant.power_of_two else 0, 1.0
-    if isinstance(quant.scale, str):
-        if quant.scale not in COMPUTED_FORMATS:
-            raise ValueError(
-                f'scale is "{quant.scale}", but must be "block", "row", a number or a tensor'
-            )
-        format = formats.FORMAT[quant.scale]
-        if quant.e5m2 and "e5m2" not in format.elements:
-            raise ValueError(f'e5m2 needs a static scale, but scale is "{quant.scale}"')
-        options |= format.flag
-        scales = _new_scales(format, quant.row_major, x, shape) if scales is None else scales
-    elif isinstance(quant.scale, Tensor):
-        scales = quant.scale
+    if format.computes_scales:
+        scales = _computed_scales(format, quant, fields, x, shape, scales)
     else:
-        scales, static_scale = None, quant.scale
-    return Quantized(values, scales, y), static_scale, options
+        scales = fields.get("scales")
+    fields["values"], fields["flags"] = values, fields.get("flags", 0) | format.flag
+    return Quantized(values, scales, y), fields
 
 
 def with_out(
     request: Request,
     x: Tensor,
     shape: Sequence[int],
-    quant: Fp8 | None,
+    quant: Quant | None,
     out: object,
     residual_out: object = None,
 ) -> tuple[Request, Any]:
-    """FP8 outputs if there is a `quant`, and else a plain one. Each refuses the other's `out`."""
+    """Quantised outputs if there is a `quant`, or a plain one. Each refuses the other's `out`."""
     if quant is None:
         y = x.new_empty(shape) if out is None else out
         return request._replace(out=y, residual_out=residual_out), y
-    result, static_scale, options = fp8_outputs(x, shape, expect_quant(quant), out)
-    request = request._replace(
-        out=result.unquantized, residual_out=residual_out, values=result.values,
-        scales=result.scales, static_scale=static_scale, flags=request.flags | options,
-        least_scale=quant.least_scale,
-    )  # fmt: skip
-    return request, result
+    result, fields = quantized_outputs(x, shape, expect_quant(quant), out)
+    fields["flags"] |= request.flags
+    return request._replace(out=result.unquantized, residual_out=residual_out, **fields), result
 
 
 def residual_out_for(residual: Tensor, residual_out: Output) -> Any:

@@ -13,7 +13,8 @@ from normfuse.ops.direct import spell
 from normfuse.ops.experts import Source, with_source
 from normfuse.ops.general import Asked
 from normfuse.ops.options import SandwichOptions, option_flags
-from normfuse.ops.outputs import Fp8, Output, Quantized
+from normfuse.ops.outputs import Output
+from normfuse.ops.quant import Quant, Quantized
 from normfuse.runtime.expect import expect_tensor
 from normfuse.runtime.request import Request
 from normfuse.spec.flags import PDL, UNROUNDED_SUM
@@ -62,7 +63,7 @@ def sandwich_rms_norm(
 @overload
 def sandwich_rms_norm(
     x: Source, residual: Tensor, post_weight: Tensor, weight: Tensor | None, eps: float = ..., *,
-    quant: Fp8 | None = ..., out: Output | Quantized = ..., residual_out: Output = ...,
+    quant: Quant | None = ..., out: Output | Quantized = ..., residual_out: Output = ...,
     **options: Unpack[SandwichOptions],
 ) -> tuple[Any, Any]: ...  # fmt: skip
 def sandwich_rms_norm(
@@ -77,7 +78,7 @@ def sandwich_rms_norm(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
     unrounded_sum: bool = False,
-    quant: Fp8 | None = None,
+    quant: Quant | None = None,
     out: Output | Quantized = None,
     residual_out: Output = None,
     pdl: bool = True,

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from normfuse._torch import has_own_dispatch, is_compiling
 from normfuse.ops.options import read_group_size
-from normfuse.ops.outputs import Fp8, with_out
+from normfuse.ops.outputs import with_out
+from normfuse.ops.quant import Fp8, Int8, Mx, Nvfp4, Quant
 from normfuse.runtime import backends, checks, devices
 from normfuse.runtime.expect import expect_absent, expect_device, expect_integer
 from normfuse.runtime.request import Request
@@ -45,7 +46,7 @@ def supports(
     *,
     weight_dtype: torch.dtype | None = None,
     residual_dtype: torch.dtype | None = None,
-    quant: Fp8 | None = None,
+    quant: Quant | None = None,
     fusion: Fusion | None = None,
     group_size: int | None = None,
     rotary_width: int | None = None,
@@ -74,21 +75,22 @@ def _key(
 ) -> Hashable:  # fmt: skip
     """All that an answer depends on, or None if it is not to be kept. 1, True and 1.0 are equal as
     keys, but do not get one answer."""
-    format = None
+    format: list[Any] = []
     if quant is not None:
-        if type(quant) is not Fp8 or quant.least_scale != 0:
+        if type(quant) not in (Fp8, Mx, Nvfp4, Int8):
             return None
-        scale: Any = quant.scale
-        if type(scale) not in (str, float):
-            if not isinstance(scale, Tensor) or has_own_dispatch(scale):
+        for value in (type(quant), *vars(quant).values()):
+            if not isinstance(value, Tensor):
+                format += value, type(value)
+            elif has_own_dispatch(value):
                 return None
-            scale = scale.device, scale.dtype, scale.layout, scale.numel(), scale.ndim
-        format = scale, quant.power_of_two, quant.row_major, quant.e5m2, quant.keep_unquantized
+            else:
+                format += value.device, value.dtype, value.layout, value.numel(), value.ndim
     if type(width) is not int:
         return None
     key: tuple[Any, ...] = (
         os.environ.get("NORMFUSE_BACKEND"), device, width, dtype, weight_dtype, residual_dtype,
-        format, fusion, group_size, type(group_size), rotary_width, type(rotary_width),
+        tuple(format), fusion, group_size, type(group_size), rotary_width, type(rotary_width),
     )  # fmt: skip
     return key
 
@@ -108,7 +110,7 @@ def _recall(key: Hashable, device: torch.device, question: tuple[Any, ...]) -> S
 
 def _ask(
     device: torch.device, width: int, dtype: torch.dtype, weight_dtype: torch.dtype | None,
-    residual_dtype: torch.dtype | None, quant: Fp8 | None, fusion: Fusion | None,
+    residual_dtype: torch.dtype | None, quant: Quant | None, fusion: Fusion | None,
     group_size: int | None, rotary_width: int | None,
 ) -> Support:  # fmt: skip
     """What is wrong with the machine is raised, and so not kept, since it may be mended."""
@@ -141,11 +143,11 @@ def _ask(
             stand_in(residual_dtype, 1, width) if adds else None, weight, **operands[fusion],
             group_size=0 if group_size is None else read_group_size(group_size),
         )  # fmt: skip
-        if isinstance(quant, Fp8):
-            checks.expect_fp8(device)
-            if isinstance(quant.scale, Tensor):
-                expect_device("scale", quant.scale, device)
-                quant = replace(quant, scale=quant.scale.to("meta"))
+        for name in "scale", "global_scale":
+            if quant is not None and isinstance(scale := getattr(quant, name, None), Tensor):
+                expect_device(name, scale, device)
+                on_meta: dict[str, Any] = {name: scale.to("meta")}
+                quant = replace(quant, **on_meta)
         request, _ = with_out(request, x, x.shape, quant, None)
         checks.check_norms([(x, request._replace(out=x))])
     except (TypeError, ValueError) as error:

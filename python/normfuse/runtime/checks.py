@@ -2,26 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from normfuse.runtime import devices
-from normfuse.runtime.devices import DTYPES
 from normfuse.runtime.expect import (
-    expect,
     expect_absent,
     expect_device,
     expect_dtype,
-    expect_one_element,
     expect_rows,
     expect_shape,
     expect_tensor,
     expect_two_dimensions,
     expect_width,
 )
+from normfuse.runtime.formats import check_format, scale_spans_groups
 from normfuse.runtime.operands import check_operands, given, read_operands, read_tensor
 from normfuse.runtime.overlap import Use, check_overlaps
 from normfuse.runtime.request import (
@@ -29,7 +24,6 @@ from normfuse.runtime.request import (
     Norm,
     Request,
     computes_scales,
-    scale_spans_groups,
     shape_of,
     suffixes,
 )
@@ -112,47 +106,9 @@ def check_request(
         _check_rotation(r, x, suffix)
     asks = r.flags & (formats.FORMAT_FLAGS | flags.POWER_OF_TWO)
     if asks or r.values is not None or r.scales is not None:
-        _check_format(r, x.device, shape, suffix)
+        check_format(r, x.device, shape, suffix)
     if r.out is None and scale_spans_groups(r, x.shape[-1]):
         raise TypeError(f"out{suffix} must be a tensor when a scale covers more than one group")
-
-
-def expect_fp8(device: torch.device) -> None:
-    target = devices.target_of(device)
-    if target is not None and not target.fp8:
-        raise ValueError(f"FP8 needs sm_89, gfx942 or later, but {device} is {target.name}")
-
-
-def _check_format(r: Request, device: torch.device, shape: Sequence[int], suffix: str) -> None:
-    format = formats.BY_FLAG.get(r.flags & formats.FORMAT_FLAGS)
-    if format is None:
-        raise ValueError("scales can be per row or per block, but not both")
-    if r.flags & flags.POWER_OF_TWO and not computes_scales(r):
-        raise ValueError("a static scale cannot be rounded to a power of two")
-    if r.least_scale and not computes_scales(r):
-        raise ValueError("a static scale cannot have a least_scale")
-    expect_tensor(f"values{suffix}", r.values)
-    expect_fp8(device)
-    elements = [devices.element_dtype(name, device) for name in format.elements]
-    expect(f"values{suffix}", r.values, device, elements, shape)
-
-    name, width, dtypes = f"scale{suffix}", shape[-1], [DTYPES[format.scale]]
-    if computes_scales(r):
-        if format.group and width % format.group:
-            raise ValueError(
-                f"{format.name} scales need a width that is a multiple of {format.group}, "
-                f"but the width is {width}"
-            )
-        if not format.group and not width:
-            raise ValueError(f"{format.name} scales need at least one column, but the width is 0")
-        name, wanted = f"scales{suffix}", (prod(shape[:-1]), format.groups_in(width))
-        expect(name, expect_tensor(name, r.scales), device, dtypes, wanted)
-    elif r.scales is not None:
-        expect_device(name, r.scales, device)
-        expect_dtype(name, r.scales.dtype, dtypes)
-        expect_one_element(name, r.scales)
-    elif not 2.0**-126 <= r.static_scale <= 2.0**126:
-        raise ValueError(f"{name} is {r.static_scale:g}, but must be from 2^-126 to 2^126")
 
 
 def uses_of(r: Any, suffix: str, source: str | None, table: Table = FORWARD) -> list[Use]:

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from normfuse.kernels.compiler import Specialization, specialize
 from normfuse.runtime import devices, rows
+from normfuse.runtime.formats import scale_spans_groups
 from normfuse.runtime.log import log_choice, logs_choices
 from normfuse.runtime.request import (
     Backward,
     Norm,
+    needs_any_format,
     optional_stages,
     quantizer_alone,
-    scale_spans_groups,
     shape_of,
     without_quantizer,
 )
@@ -76,6 +77,7 @@ def _variant(kernel: str, pairs: list[Norm]) -> variants.Variant:
         all(rows.is_aligned(x) and rows.request_is_aligned(r) for x, r in pairs),
         any(weight is not None and weight.dtype != x.dtype for weight in weights),
         optional_stages(*(r for _, r in pairs)),
+        needs_any_format(*(r for _, r in pairs)),
     )
 
 

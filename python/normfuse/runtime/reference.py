@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from normfuse.runtime.quantize import stage_quantize
 from normfuse.runtime.request import Backward, Request, job_flags, shape_of
-from normfuse.spec import constants, flags, formats
+from normfuse.spec import constants, flags
 
 
 def tree_sum(terms: Tensor) -> Tensor:
@@ -125,25 +126,6 @@ def stage_rotate(n: Tensor, r: Request) -> Tensor:
     y[..., left] = stage_round(a * cos - b * sin, n.dtype)
     y[..., right] = stage_round(b * cos + a * sin, n.dtype)
     return y
-
-
-def stage_quantize(y: Tensor, r: Request) -> None:
-    format, width = formats.BY_FLAG[r.flags & formats.FORMAT_FLAGS], y.shape[-1]
-    largest = torch.finfo(r.values.dtype).max
-    groups = y.float().reshape(-1, format.groups_in(width), format.group or width)
-    if r.scales is None:
-        scale = groups.new_full((), r.static_scale)
-    elif format.rule == "given":
-        scale = r.scales.reshape(())
-    else:
-        amax = groups.abs().amax(-1, keepdim=True).clamp(min=constants.SMALLEST_AMAX)
-        # On a GPU, torch would multiply by the reciprocal of a plain number.
-        scale = (amax / torch.full_like(amax, largest)).clamp(min=r.least_scale)
-        if r.flags & flags.POWER_OF_TWO:
-            raised = ((scale.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
-            scale = torch.where(scale.isnan(), scale, raised)
-        r.scales.copy_(scale.squeeze(-1))
-    r.values.copy_((groups / scale).clamp(-largest, largest).view(y.shape))
 
 
 def result(x: Tensor, r: Request) -> Tensor:

@@ -14,7 +14,14 @@ from typing import Any
 from torch import Tensor, float32, int64
 
 from normfuse.spec import flags, formats
-from normfuse.spec.operands import BACKWARD, EVERY_RANK_FLAGS, FORWARD, HAS, STAGE_FLAGS
+from normfuse.spec.operands import (
+    ANY_FORMAT_FLAGS,
+    BACKWARD,
+    EVERY_RANK_FLAGS,
+    FORWARD,
+    HAS,
+    STAGE_FLAGS,
+)
 from normfuse.spec.stages import OPTIONAL
 from normfuse.spec.table import Scalar, Table
 
@@ -36,6 +43,8 @@ _NAMED_TENSORS_END = POSITIONAL + len(FORWARD.tensors) - _POSITIONAL_TENSORS
 _FIELDS = tuple((row, Request._fields.index(row.name)) for row in FORWARD.tensors)
 _WRITTEN = tuple(index for row, index in _FIELDS if row.written)
 _SOURCE = {row.name: row.default for row in FORWARD.rows if row.is_source}
+_QUANTIZER = {row.name: row.default for row in FORWARD.rows if row.stage == "quantize"}
+_QUANTIZER["static_scale"] = 1.0
 
 
 def tensors_of(r: Request) -> tuple[Tensor | None, ...]:
@@ -82,18 +91,14 @@ def shape_of(x: Tensor, r: Request) -> Sequence[int]:
     return x.shape if r.expert_index is None else (*r.expert_index.shape[:-1], x.shape[-1])
 
 
-def scale_spans_groups(r: Request, width: int) -> bool:
-    """Then no kernel can both normalise and quantise: `out` is written, and quantised after."""
-    if not r.group_size or r.group_size >= width or not computes_scales(r):
-        return False
-    columns = formats.BY_FLAG[r.flags & formats.FORMAT_FLAGS].group
-    return bool(not columns or r.group_size % columns)
-
-
 def optional_stages(*requests: Request) -> frozenset[str]:
     """Those that a Triton kernel must have, to serve the requests."""
     asked = [job_flags(r) for r in requests]
     return frozenset(s for s in OPTIONAL if any(each & STAGE_FLAGS[s] for each in asked))
+
+
+def needs_any_format(*requests: Request) -> bool:
+    return any(job_flags(r) & ANY_FORMAT_FLAGS for r in requests)
 
 
 @cache
@@ -177,9 +182,9 @@ def every_ranks_half(r: Request) -> Request:
 
 
 def without_quantizer(r: Request) -> Request:
-    return r._replace(values=None, scales=None, least_scale=0.0, flags=r.flags & ~EVERY_RANK_FLAGS)
+    return r._replace(**_QUANTIZER, flags=r.flags & ~EVERY_RANK_FLAGS)
 
 
 def quantizer_alone(r: Request) -> Request:
-    kept = every_ranks_half(r).flags
-    return Request(values=r.values, scales=r.scales, least_scale=r.least_scale, flags=kept)
+    kept = {name: getattr(r, name) for name in _QUANTIZER}
+    return Request(**kept, flags=every_ranks_half(r).flags)

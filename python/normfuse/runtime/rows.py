@@ -5,11 +5,14 @@ csrc/launch/rows.h and Operands::job are its twins.
 
 from collections.abc import Iterator, Sequence
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from normfuse.runtime.devices import DTYPE_NAMES
+from normfuse.runtime.formats import job_fields
 from normfuse.runtime.operands import given
 from normfuse.runtime.request import (
     Backward,
@@ -98,16 +101,21 @@ def followers(table: Table, source: Tensor, r: Any) -> dict[str, Tensor]:
     for row, tensor in given(table, r):
         if layout.get(row.field) != "view" or row.shape == "table":
             continue
+        if row.shape == "scales" and computes_scales(r):
+            continue
         if row.shape == "per_row":
             tensor = tensor.unsqueeze(-1)
-        elif row.shape == "scales" and computes_scales(r):
-            tensor = tensor.view(*leading, tensor.shape[1])
+        elif row.shape == "values" and r.pad_values:
+            tensor = tensor[: prod(leading)].view(*leading, tensor.shape[1])
         elif row.shape in ("columns", "scales", "one", "pairs"):
             tensor = tensor.flatten().expand(*leading, -1)
         elif row.shape == "positions":
             tensor = tensor.unsqueeze(-1) if r.axes is None else tensor.movedim(0, -1)
             tensor = tensor.unsqueeze(-2).expand(*leading, -1)
         views[row.field] = tensor
+    if table is FORWARD and (computes_scales(r) or r.pad_values):
+        places = torch.empty(*leading, 1 << constants.PLACE_SHIFT, dtype=torch.uint8, device="meta")
+        views["place"] = places[..., : job_fields(r, source.shape)["row_scales"]]
     return views
 
 
@@ -115,9 +123,9 @@ def forward_launches(x: Tensor, r: Request) -> Iterator[Launch]:
     """Each group is a row to the kernel. One group's weight, or a static scale, serves them all."""
     shape, views = shape_of(x, r), followers(FORWARD, x, r)
     group = r.group_size or shape[-1]
-    groups = shape[-1] // group
+    groups, by_block = shape[-1] // group, computes_scales(r)
     for field, tensor in views.items() if groups > 1 else []:
-        if tensor.shape[-1] > group or (field == "scales" and computes_scales(r)):
+        if tensor.shape[-1] > group or field == "quantized" or (field == "place" and by_block):
             views[field] = tensor.unflatten(-1, (groups, -1))
         else:
             views[field] = tensor.unsqueeze(-2).expand(*shape[:-1], groups, -1)
@@ -127,8 +135,8 @@ def forward_launches(x: Tensor, r: Request) -> Iterator[Launch]:
 def matrix_view(tensor: Tensor | None) -> View:
     if tensor is None:
         return ABSENT
-    row, column = (s if n > 1 else 0 for s, n in zip(tensor.stride(), tensor.shape, strict=True))
-    return View(tensor.data_ptr(), 0, row, column)
+    steps = [s if n > 1 else 0 for s, n in zip(tensor.stride(), tensor.shape, strict=True)]
+    return View(tensor.data_ptr(), 0, steps[0], steps[-1])
 
 
 def _looked_up(x: Tensor, r: Request) -> dict[str, Any]:
@@ -141,6 +149,8 @@ def _looked_up(x: Tensor, r: Request) -> dict[str, Any]:
     if r.expert_index is not None:
         fields |= {"x": matrix_view(x), "expert_rows": min(len(x), 2**31 - 1)}
         fields |= {"top_k": r.expert_index.shape[-1]}
+    if computes_scales(r):
+        fields["scales"] = matrix_view(r.scales)
     return fields
 
 
@@ -173,8 +183,9 @@ def make_job(x: Tensor, r: Request, launch: Launch) -> jobs.Job:
         fields["post_offset"] = float(r.weight_offset)
     if r.flags & flags.PASS_THROUGH:
         fields["multiplier"] = 1.0
-    if r.values is None or r.scales is not None:
-        fields["static_scale"] = 1.0
+    fields |= {"static_scale": 1.0} if r.values is None else job_fields(r, shape_of(x, r))
+    if "place" in fields:
+        fields["place"] = fields["place"]._replace(column=0)
     return jobs.Job._make(_filled(jobs.JOB, fields))
 
 

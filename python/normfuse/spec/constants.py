@@ -6,6 +6,14 @@ MAX_RANKS = 16
 MAX_DEVICES = 64
 SCALE_BLOCK = 128
 
+MX_BLOCK = 32
+NVFP4_BLOCK = 16
+SWIZZLE_ROWS = 128  # in a tile of swizzled scales, which has 4 for each row
+PADDED_ROWS = 4  # GEMMs take FP8's block scales for a multiple of this many rows
+# A scale's place is its row, shifted by this, plus its column. That is linear in both, so launchers
+# step through places as they do through a tensor, whatever the layout.
+PLACE_SHIFT = 16
+
 MAX_DIMS = 64
 MAX_THREADS = 512  # in a CTA of a native kernel
 MAX_CLUSTER = 8

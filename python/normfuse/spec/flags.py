@@ -13,6 +13,11 @@ HOLD_DEPENDENTS = 1 << 8
 SHARDED_RESIDUAL = 1 << 9
 PASS_THROUGH = 1 << 10
 UNROUNDED_SUM = 1 << 11  # a post_weight does not imply ROUND_SUM
+# With the two that say what shares a scale, these name a row of formats.py.
+PACKED_SCALES = 1 << 12
+MX_SCALES = 1 << 13
+FP4 = 1 << 14
+INT8 = 1 << 15
 
 FP8_E5M2 = 1 << 25
 

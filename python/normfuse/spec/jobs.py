@@ -33,6 +33,9 @@ _DERIVED = {
     "post_weight": {"post_offset": "fp32"},  # weight_offset itself is 1 when there is no weight
     "cos_sin": _all("i32", "table_rows pairs"),
     "expert_index": _all("i32", "expert_rows top_k"),
+    # The scales in a whole row, and log2 of the columns that share one.
+    "scale_group": _all("i32", "row_scales scale_shift"),
+    "pad_values": _all("i64", "all_rows values_stride"),  # of the call, and not of one launch
 }
 
 
@@ -51,6 +54,7 @@ def _grown(table: Table, layout: Layout, *left_out: str, **more: str) -> Layout:
     return layout | ({"padding": "u32"} if sum(BYTES[kind] for kind in layout.values()) % 8 else {})
 
 
+# `place` is no tensor: its addresses are the places of the rows' first scales.
 # Row r is at outer = r / heads, inner = r % heads.
 _HEADER = (
     _all("i32", "rows heads width")
@@ -60,7 +64,8 @@ _HEADER = (
 JOB = _grown(
     FORWARD,
     _HEADER
-    | _all("view", "x residual weight out residual_out rstd quantized scales")
+    | _all("view", "x residual weight out residual_out rstd quantized scales place")
+    | _DERIVED["pad_values"]  # here, where they need no padding
     | _all("fp32", "static_scale largest"),
 )
 BACKWARD_JOB = _grown(
@@ -92,6 +97,10 @@ def _compact() -> Layout:
         | _all("strides", "quantized_strides scales_strides rstd_strides")
         | {"scales_column": "i32"}
         | _all("fp32", "static_scale largest least_scale")
+        | _all("i32", "ctas")  # of a persistent kernel
+        | {"place": "pointer", "place_strides": "strides"}
+        | _DERIVED["pad_values"]
+        | _DERIVED["scale_group"]
         | {"weight_strides": "strides"}
     )
     for row in FORWARD.named:  # in the table's order, so that a stage's fields lie together

@@ -33,6 +33,8 @@ class Recipe(NamedTuple):
     tiles: tuple[Tile, ...]
     any_weight: bool = True  # else the weights must have x's dtype, which saves a test of it
     is_general: bool = False  # it has all of a family's stages, so that every call has a kernel
+    # Else it quantises only to FP8 with fp32 scales, in half the code. A general one has them all.
+    any_format: bool = False
 
 
 # No tile has fewer elements than threads x VECTOR: threads would then share elements, and one
@@ -113,6 +115,10 @@ RECIPES = (
     Recipe("serving_add", "forward", ("add",), _HALF_PAIRS, _RESIDENT, any_weight=False),
     Recipe("serving_norm_fp8", "forward", ("quantize",), _HALVES, _SERVING_FP8, any_weight=False),
     Recipe("serving_add_fp8", "forward", ("add", "quantize"), _HALF_PAIRS, _SERVING_FP8, False),
+    Recipe("serving_norm_formats", "forward", ("quantize",), _HALVES, _HIDDEN[1:], False,
+           any_format=True),
+    Recipe("serving_add_formats", "forward", ("add", "quantize"), _HALF_PAIRS, _HIDDEN[1:], False,
+           any_format=True),
     Recipe("norm", "forward", (), _FLOATS, _tiles(*_USUAL, among=_PLAIN) + _ODD),
     Recipe("add", "forward", ("add",), _PAIRS, _tiles(*_USUAL) + _ODD),
     Recipe("norm_fp8", "forward", ("quantize",), _FLOATS, _tiles(2048, 8192) + _LOOPS),

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from normfuse.spec import flags
 from normfuse.spec.constants import VECTOR
-from normfuse.spec.formats import FLOATS, HALVES
+from normfuse.spec.formats import FLOATS, FORMAT, HALVES
 from normfuse.spec.operands import HAS, IS_FP32, IS_INT64, STAGE_FLAGS
 from normfuse.spec.stages import FAMILIES, FUSIONS, OPTIONAL
 
@@ -25,6 +25,7 @@ _BLOCK_FP8 = HAS.quantized | HAS.scales | flags.SCALE_PER_BLOCK
 
 _LIGHT = HAS.weight | HAS.rstd  # a test of either costs nothing, as no row waits for it
 _FP8_OPTIONS = _SUM | _LIGHT | HAS.out | _ROUNDING
+_BLOCK_OPTIONS = flags.POWER_OF_TWO | HAS.pad_scales
 
 NORM = NativeRecipe("norm", HAS.out, _LIGHT)
 ADD = NativeRecipe("add", HAS.out | _SUM, _LIGHT)
@@ -37,11 +38,23 @@ ROW_FP8 = NativeRecipe(
     "row_fp8", HAS.quantized | HAS.scales | flags.SCALE_PER_ROW, _FP8_OPTIONS | flags.POWER_OF_TWO
 )
 ADD_FP8 = NativeRecipe(
-    "add_fp8", HAS.weight | _SUM | _BLOCK_FP8, HAS.out | flags.POWER_OF_TWO | _ROUNDING
+    "add_fp8", HAS.weight | _SUM | _BLOCK_FP8, HAS.out | _BLOCK_OPTIONS | _ROUNDING
 )
 NORM_FP8 = NativeRecipe(
-    "norm_fp8", _BLOCK_FP8, _LIGHT | HAS.out | flags.POWER_OF_TWO | flags.ROUND_BEFORE_WEIGHT
+    "norm_fp8", _BLOCK_FP8, _LIGHT | HAS.out | _BLOCK_OPTIONS | flags.ROUND_BEFORE_WEIGHT
 )
+_MXFP8 = HAS.quantized | HAS.scales | FORMAT["MXFP8"].flag
+NORM_MXFP8 = NativeRecipe("norm_mxfp8", HAS.weight | _MXFP8, HAS.swizzled | HAS.out)
+MICROSCALED = NativeRecipe(
+    "microscaled",
+    _BLOCK_FP8,
+    _FP8_OPTIONS | flags.MX_SCALES | flags.FP4 | HAS.swizzled | HAS.global_scale,
+)
+QUANTIZED = NativeRecipe(
+    "quantized", HAS.quantized, _FP8_OPTIONS | STAGE_FLAGS["quantize"] - HAS.quantized
+)
+_NOT_PERSISTENT = _SUM | flags.ROUND_SUM | HAS.out | HAS.rstd
+NORM_QUANTIZED = QUANTIZED._replace(maybe=QUANTIZED.maybe & ~_NOT_PERSISTENT)
 DUAL = NativeRecipe("dual", _NORM)
 PLAIN = NativeRecipe("plain", flags.PASS_THROUGH | HAS.out, _ROUNDING)
 ROUNDED_ADD = NativeRecipe("rounded_add", _NORM | _SUM, _ROUNDING)
@@ -117,6 +130,8 @@ class NativeKernel(NamedTuple):
     lanes: int = 0  # if a tile of a warp takes a row, its lanes
     threads: int = 0  # and then those of a CTA
     linear: bool = False  # its tiles take the rows in turn, so no count of heads leaves any idle
+    # Each CTA takes many rows. It may stand in the rules of any recipe whose calls it can serve.
+    persistent: bool = False
     heads: int = 1  # of one token, that such a tile takes
     senders: int = 0  # the most ranks of a direct or a streaming kernel
     dtypes: tuple[str, ...] = HALVES
@@ -218,6 +233,10 @@ NATIVE_KERNELS = (
     _head(ROPE, 16, heads=2),
     *(_head(ROPE, 8, vectors=2, heads=heads) for heads in (2, 4)),
     *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
+    *map(_any_row, (NORM_MXFP8, MICROSCALED, QUANTIZED)),
+    NativeKernel("quantized_persistent", "norm", NORM_QUANTIZED, 4, terms=64)._replace(
+        flat=True, takes_hint=False, persistent=True
+    ),
     *_sums("direct_plain", PLAIN),
     *_sums("direct_add", ROUNDED_ADD, "start"),
     *_sums("direct_sandwich", _SANDWICH_SUM, "start"),

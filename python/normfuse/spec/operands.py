@@ -42,7 +42,7 @@ FORWARD = Table("forward", source="x", second_dtype="residual", last="flags", ro
     Scalar("eps", 1e-6, domain="not_negative", positional=True, suffixes="2"),
     Scalar("multiplier", 1.0, positional=True, suffixes=""),
     Scalar("weight_offset", 0.0, positional=True, suffixes=""),
-    Scalar("static_scale", 1.0, doc="FP8's static scale, if `scales` is null",
+    Scalar("static_scale", 1.0, doc="a static or a global scale, if no tensor gives it",
            domain="static_scale", positional=True, alias="scale"),
 
     Tensor("post_weight", "columns", doc="x is first normalised with this; see kUnroundedSum",
@@ -79,6 +79,18 @@ FORWARD = Table("forward", source="x", second_dtype="residual", last="flags", ro
 
     Scalar("least_scale", 0.0, "not_negative", doc="no computed scale is smaller",
            stage="quantize", needs="values"),
+    Scalar("scale_group", 0, "count", doc="the columns that share a scale, if not the default",
+           stage="quantize", needs="values", bit=51),
+    Scalar("amax_limit", 0.0, "not_negative", doc="caps the amax of a scale; 0 for no cap",
+           stage="quantize", needs="values", bit=52),
+    Tensor("global_scale", "one", doc="NVFP4's multiplier, in place of `scale`", dtypes=FP32,
+           stage="quantize", needs="values", bit=53),
+    Scalar("swizzled", False, "switch", doc="scales is flat, in tiles of 128 x 4",
+           stage="quantize", needs="values", bit=54),
+    Scalar("pad_scales", False, "switch", doc="scales has its rows rounded up to 4",
+           stage="quantize", needs="values", bit=55),
+    Scalar("pad_values", False, "switch", doc="values is 2-D, with its rows rounded up to 4",
+           stage="quantize", needs="values", bit=56),
 ))
 
 BACKWARD = Table("backward", source="d_out", second_dtype="saved", last="pdl", rows=(
@@ -130,6 +142,14 @@ STAGE_FLAGS = {
 EVERY_RANK_FLAGS = sum(STAGE_FLAGS[stage.name] for stage in STAGES if not stage.by_owner)
 # Those that make a kernel reduce over a row more than once.
 REDUCING_FLAGS = sum(STAGE_FLAGS[s.name] if s.reduces else s.reduces_with for s in STAGES)
+
+# The named operands that a format may take.
+FORMAT_OPERANDS = tuple(row for row in FORWARD.named if row.stage == "quantize")
+# A Triton kernel serves a job with one of these only if it has `any_format`.
+ANY_FORMAT_FLAGS = (
+    flags.PACKED_SCALES | flags.MX_SCALES | flags.FP4 | flags.INT8
+    | HAS.scale_group | HAS.amax_limit | HAS.pad_values
+)  # fmt: skip
 
 # They force a local norm onto one kernel, for the tuner and the tests.
 CHOICE = {"kernel": str, "cluster": int, "release": str}

@@ -7,6 +7,7 @@ runtime/reference.py.
 from typing import NamedTuple
 
 from normfuse.spec import flags
+from normfuse.spec.formats import FORMAT_FLAGS
 
 
 class Stage(NamedTuple):
@@ -37,7 +38,7 @@ STAGES = (
         "quantize",
         optional=True,
         by_owner=False,
-        options=flags.SCALE_PER_ROW | flags.SCALE_PER_BLOCK | flags.POWER_OF_TWO | flags.FP8_E5M2,
+        options=FORMAT_FLAGS | flags.POWER_OF_TWO | flags.FP8_E5M2,
         reduces_with=flags.SCALE_PER_ROW,
     ),
 )

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from normfuse.spec.kernels import RECIPES, Tile
 from normfuse.spec.stages import FUSIONS
-from normfuse.spec.targets import Target
 
 
 class Variant(NamedTuple):
@@ -18,6 +17,7 @@ class Variant(NamedTuple):
     stages: tuple[str, ...] = ()
     any_weight: bool = True
     is_general: bool = False
+    any_format: bool = False
 
     @property
     def name(self) -> str:
@@ -27,6 +27,7 @@ class Variant(NamedTuple):
             "unaligned": not tile.aligned,
             "anyweight": self.any_weight,
             "fp8": "quantize" in self.stages,
+            "anyformat": self.any_format and not self.is_general,
         }
         # A general kernel keeps its name as stages that belong to every family are added.
         others = [s for s in self.stages if s not in ("add", "quantize")]
@@ -35,32 +36,30 @@ class Variant(NamedTuple):
         parts = ["normfuse", self.kernel, *types, f"{tile.rows}x{tile.columns}"]
         return "_".join(parts + [mark for mark, on in marks.items() if on] + others)
 
-    def stages_on(self, target: Target) -> tuple[str, ...]:
-        return tuple(stage for stage in self.stages if target.fp8 or stage != "quantize")
-
-    def exists_on(self, target: Target) -> bool:
-        return self.is_general or self.stages_on(target) == self.stages
-
 
 def _cost(variant: Variant) -> tuple[int, ...]:
     """A fusion's kernels come last, so that only the calls that need it take them."""
     tile, stages = variant.tile, variant.stages
     fuses = any(stage in FUSIONS for stage in stages)
-    return fuses, not tile.aligned, tile.loops, tile.columns, variant.any_weight, len(stages)
+    slower = variant.any_weight, variant.any_format, len(stages)
+    return fuses, not tile.aligned, tile.loops, tile.columns, *slower
 
 
 # Best first: a launcher takes the first variant that fits.
 VARIANTS = tuple(
     sorted(
         (
-            Variant(r.kernel, dtype, residual, tile, r.stages, r.any_weight, r.is_general)
+            Variant(
+                r.kernel, dtype, residual, tile, r.stages, r.any_weight, r.is_general,
+                r.any_format or (r.is_general and "quantize" in r.stages),
+            )
             for r in RECIPES
             for dtype, residual in r.dtypes
             for tile in r.tiles
         ),
         key=_cost,
     )
-)
+)  # fmt: skip
 
 
 @cache
@@ -72,6 +71,7 @@ def choose(
     aligned: bool,
     fp32_weight: bool = False,
     stages: frozenset[str] = frozenset(),
+    any_format: bool = False,
 ) -> Variant:
     """The best variant that has the call's optional stages. csrc/launch/kernels.cc is its twin."""
     return next(
@@ -83,4 +83,5 @@ def choose(
         and (variant.tile.loops or width <= variant.tile.columns)
         and (aligned or not variant.tile.aligned)
         and (variant.any_weight or not fp32_weight)
+        and (variant.any_format or not any_format)
     )

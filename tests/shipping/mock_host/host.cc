@@ -28,7 +28,7 @@ std::deque<Owned> owned;
 
 const DLTensor* make(const char* name, std::vector<int64_t> shape,
                      DLDataType dtype = normfuse::kBFloat16) {
-  size_t bytes = dtype.bits / 8;
+  size_t bytes = dtype.bits * dtype.lanes / 8;
   for (const int64_t size : shape) bytes *= size;
   owned.push_back({name, shape, {std::aligned_alloc(128, (bytes | 127) + 1), std::free}, {}});
   Owned& o = owned.back();
@@ -103,6 +103,17 @@ void fusions(const DLTensor& x, const normfuse::Norm& plain, const normfuse::Nor
   q.prefetch = k.prefetch = hinted.prefetch = make("next", {64, 256}, kBytes);
   step("hinted", [&] { norm(kStream, x, hinted); });
   step("hinted rope", [&] { dual_norm(kStream, *q.out, q, *k.out, k); });
+
+  Norm nvfp4;
+  nvfp4.weight = plain.weight;
+  nvfp4.values = make("fp4", {4, 128}, {kDLFloat4_e2m1fn, 4, 2});
+  nvfp4.scales = make("tiles", {128 * 16}, {kDLFloat8_e4m3fn, 8, 1});
+  nvfp4.global_scale = make("global_scale", {1}, kFloat32);
+  nvfp4.flags |= kScalePerBlock | kFp4;
+  nvfp4.swizzled = true;
+  step("nvfp4", [&] { norm(kStream, x, nvfp4); });
+  nvfp4.flags |= kMxScales;
+  step("bad mxfp4", [&] { norm(kStream, x, nvfp4); });
 
   experts.expert_index = make("index", {4, 2}, kInt32);
   experts.expert_gates = make("gates", {4, 2}, kFloat32);

@@ -22,6 +22,7 @@ CHECKS: dict[str, Callable[[Machine], str]] = {
     "forward": local.forward,
     "dual": local.dual,
     "fp8": local.fp8,
+    "formats": local.formats,
     "backward": local.backward,
     "weight-gradient": local.weight_gradient,
     "sandwich": fusions.sandwich,

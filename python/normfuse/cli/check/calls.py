@@ -32,10 +32,7 @@ FUSED = {
 }
 TOP_K = 3
 FP8 = Fp8("row")
-
-
-def kinds(has_fp8: bool) -> list[str]:
-    return [kind for kind in (*PLAIN, *FUSED) if has_fp8 or kind != "fp8 norm"]
+KINDS = *PLAIN, *FUSED
 
 
 def draw_pools(n: int, size: int, dtype: torch.dtype, generator: torch.Generator) -> Tensor:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 import normfuse
-from normfuse import Experts, Fp8, Quantized
+from normfuse import Experts, Quantized
 from normfuse.cli.check import exact, formulas
 from normfuse.cli.check.exact import Exact, expect_rounded, expect_same_bits
+from normfuse.cli.check.formats import expect_quantized
 from normfuse.cli.check.machine import Machine
+from normfuse.ops.quant import Quant
 from normfuse.runtime.devices import DTYPE_NAMES
 from normfuse.spec.constants import NO_EXPERT, POSITION_AXES, VECTOR
 from normfuse.spec.flags import ROUND_BEFORE_WEIGHT, ROUND_SUM
@@ -33,7 +35,7 @@ class Case(NamedTuple):
     x: Tensor
     residual: Tensor | None
     weight: Tensor | None
-    quant: Fp8 | None
+    quant: Quant | None
     options: dict[str, Any]
 
     def __str__(self) -> str:
@@ -45,7 +47,7 @@ class Case(NamedTuple):
             for name, value in named.items()
             if value is not None
         ]
-        words += [] if self.quant is None else [f"FP8 scale {self.quant.scale}"]
+        words += [] if self.quant is None else [str(self.quant)]
         return f"{' x '.join(map(str, self.shape))} ({', '.join(words)})"
 
     @property
@@ -106,11 +108,11 @@ class Case(NamedTuple):
         if self.weight is None:
             return
         rounded = y.unquantized if isinstance(y, Quantized) else y
-        if rounded is None:  # FP8 is defined on the rounded y, so this call has to give that
+        if rounded is None:  # a format is defined on the rounded y, so this call has to give that
             rounded = tensors_in(self._replace(quant=None).run())[0]
         expect_rounded(f"{what}, y", rounded, wanted_y)
         if isinstance(y, Quantized) and self.quant is not None:
-            exact.expect_quantized(what, y, rounded, self.quant)
+            expect_quantized(what, y, rounded, self.quant)
 
 
 def draw(
@@ -119,7 +121,7 @@ def draw(
     dtype: torch.dtype,
     residual: torch.dtype | None = None,
     weight: torch.dtype | None = None,
-    quant: Fp8 | None = None,
+    quant: Quant | None = None,
     **options: Any,
 ) -> Case:
     """The arguments after `shape` that are named for tensors give their dtypes."""
@@ -133,7 +135,7 @@ def draw_fused(
     shape: tuple[int, int],
     dtype: torch.dtype,
     flags: int,
-    quant: Fp8 | None = None,
+    quant: Quant | None = None,
     whole: bool = True,
 ) -> Case:
     """A call with these flags of a job, less any whose operand needs one that they leave out.

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from normfuse import CollectiveError, Communicator, Quantized
 from normfuse.cli.check import exact
-from normfuse.cli.check.calls import FUSED, PLAIN, Call, draw_call, draw_pools, kinds, lay_out
+from normfuse.cli.check.calls import FUSED, KINDS, PLAIN, Call, draw_call, draw_pools, lay_out
 from normfuse.cli.check.cases import expect_same_results
 from normfuse.cli.check.exact import Mismatch, expect_same_bits
 from normfuse.cli.check.machine import Machine
@@ -84,7 +84,7 @@ def _outcomes(
     pools = draw_pools(n, 2 * tokens * hidden, dtype, machine.generator).to(machine.device)
     calls = [
         call
-        for kind in kinds(machine.has_fp8)
+        for kind in KINDS
         for shape in shapes
         for call in expand(draw_call(rng, kind, *shape, n, pools.shape[-1]))
     ]
@@ -177,7 +177,7 @@ def soak(machine: Machine) -> str:
     plan = Plan(widths, most_rows, 4 * max(widths), *machine.sizes.soak_programs)
     for n in sizes:
         with _connect(machine, n, **plan.limits(n)) as ranks:
-            rounds = Soak(ranks, plan, machine.has_fp8)
+            rounds = Soak(ranks, plan)
             *_, last = rounds.run(float("inf"), machine.soak_seconds / len(sizes))
         calls += last.calls
         if last.wrong_words:

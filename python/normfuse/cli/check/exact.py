@@ -8,8 +8,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse import Fp8, Quantized
-
 EPS = 1e-6
 FP32_NOISE = 32 * 2.0**-24  # the most that fp32 arithmetic loses, relative to its terms
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
@@ -53,6 +51,8 @@ def expect_rounded(what: str, found: Tensor, exact: Exact) -> None:
 
 def expect_same_bits(what: str, found: Tensor, wanted: Tensor) -> None:
     integers = _INTEGERS[found.element_size()]
+    if found.dtype == torch.float4_e2m1fn_x2:  # which torch cannot show as numbers
+        found, wanted = found.view(integers), wanted.view(integers)
     _expect_none(what, found.view(integers) != wanted.view(integers), found, wanted)
 
 
@@ -91,22 +91,3 @@ def gradients(d_out: Tensor, d_total: Tensor, total: Tensor, weight: Tensor) -> 
     terms = rstd * (dn.abs() + n.abs() * (dn * n).abs().mean(-1, keepdim=True)) + onward.abs()
     d_weight = Exact((dy * n).sum(0), FP32_NOISE * (dy * n).abs().sum(0))
     return Exact(d_sum, FP32_NOISE * terms), d_weight
-
-
-def expect_quantized(what: str, found: Quantized, y: Tensor, quant: Fp8) -> None:
-    """Against the rounded rows y that it stands for."""
-    rows, width = y.shape
-    size = 128 if isinstance(quant.scale, str) and quant.scale == "block" else width
-    groups = wide(y).reshape(rows, width // size, size)
-    if isinstance(quant.scale, str):
-        assert found.scales is not None
-        amax = groups.abs().amax(-1).clamp(min=1e-10)
-        scales = rounded(amax / torch.finfo(found.values.dtype).max, torch.float32)
-        scales = scales.maximum(wide(torch.tensor(quant.least_scale, dtype=torch.float32)))
-        if quant.power_of_two:
-            scales = scales.log2().ceil().exp2()
-        expect_rounded(f"{what}, scales", found.scales, Exact(scales))
-    else:
-        scales = wide(torch.as_tensor(quant.scale, dtype=torch.float32))
-    quotient = (groups / scales.unsqueeze(-1)).reshape(rows, width)
-    expect_rounded(f"{what}, values", found.values, Exact(quotient, FP32_NOISE * quotient.abs()))

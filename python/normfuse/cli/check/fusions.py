@@ -12,6 +12,7 @@ from normfuse import Fp8
 from normfuse.cli.check import exact, formulas
 from normfuse.cli.check.cases import ROWS, WIDEST_HEAD, Case, draw_fused, expect_same_results
 from normfuse.cli.check.exact import FP32_NOISE, Exact, expect_rounded
+from normfuse.cli.check.formats import EVERY_FORMAT
 from normfuse.cli.check.machine import Machine
 from normfuse.spec.constants import SCALE_BLOCK
 from normfuse.spec.flags import ROUND_BEFORE_WEIGHT, ROUND_SUM
@@ -58,8 +59,8 @@ def _cases(machine: Machine, forms: Sequence[int]) -> Iterator[Case]:
 
 
 def _quantized(machine: Machine, forms: Sequence[int]) -> Iterator[Case]:
-    dtype, scales = machine.sizes.dtypes[0], cycle([Fp8(), Fp8("row"), Fp8(0.01)])
-    for width in machine.sizes.widths if machine.has_fp8 else []:
+    dtype, scales = machine.sizes.dtypes[0], cycle([Fp8(), Fp8("row"), Fp8(0.01), *EVERY_FORMAT])
+    for width in machine.sizes.widths:
         for flags in forms[:2]:
             quant = Fp8("row") if width % SCALE_BLOCK else next(scales)
             yield draw_fused(machine, (ROWS, width), dtype, flags, quant)

@@ -1,42 +1,57 @@
 """Each forward kernel by name, whether or not this GPU's rules would choose it for a few rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from normfuse import Fp8
 from normfuse.cli.check.cases import ROWS, Case, Results, draw, draw_fused, expect_same_results
+from normfuse.cli.check.formats import EVERY_FORMAT
 from normfuse.cli.check.machine import Machine, NotApplicable
 from normfuse.cli.check.world import NotRun
 from normfuse.ops.options import option_flags
 from normfuse.ops.outputs import with_out
+from normfuse.ops.quant import Quant
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.devices import DTYPES
-from normfuse.runtime.request import Request, outputs_of, to_ffi
+from normfuse.runtime.request import Request, job_flags, outputs_of, to_ffi
 from normfuse.spec import rules
 from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
 from normfuse.spec.flags import (
     PASS_THROUGH,
     ROUND_BEFORE_WEIGHT,
     ROUND_SUM,
-    SCALE_PER_BLOCK,
-    SCALE_PER_ROW,
     UNROUNDED_SUM,
 )
-from normfuse.spec.formats import FORMAT_FLAGS
-from normfuse.spec.natives import NATIVE_KERNELS, NativeKernel
+from normfuse.spec.natives import NATIVE_KERNELS, NativeKernel, NativeRecipe
 from normfuse.spec.operands import FORWARD, HAS, IS_FP32, STAGE_FLAGS
 from normfuse.spec.stages import FAMILIES, FUSIONS
 from normfuse.spec.variants import VARIANTS, Variant
 
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 CLUSTERS = 1, 2, 4, MAX_CLUSTER
 TRITON = "kernel", rules.TRITON
 FUSION_FLAGS = sum(STAGE_FLAGS[stage] for stage in FUSIONS)
-QUANT = {
-    0: Fp8(0.01, keep_unquantized=True),
-    SCALE_PER_ROW: Fp8("row", keep_unquantized=True),
-    SCALE_PER_BLOCK: Fp8("block", keep_unquantized=True, least_scale=0.01),  # above about half
-}
+QUANTS = (
+    Fp8(0.01, keep_unquantized=True),
+    Fp8("row", keep_unquantized=True),
+    Fp8("block", keep_unquantized=True, least_scale=0.01),  # above about half
+    *EVERY_FORMAT,
+)
+
+
+def _quant_for(recipe: NativeRecipe, turn: int) -> Quant | None:
+    """The formats that it serves take turns."""
+
+    def is_served(quant: Quant) -> bool:
+        x = torch.empty(ROWS, SCALE_BLOCK, device="meta")
+        asked = job_flags(with_out(Request(), x, x.shape, quant, None)[0]) & STAGE_FLAGS["quantize"]
+        return asked & ~recipe.maybe == recipe.always & STAGE_FLAGS["quantize"]
+
+    served = [quant for quant in QUANTS if is_served(quant)]
+    keeps_y = bool(recipe.maybe & HAS.out)
+    return replace(served[turn % len(served)], keep_unquantized=keeps_y) if served else None
 
 
 def _mixes(always: int, maybe: int) -> list[int]:
@@ -62,7 +77,7 @@ def _run(cases: Sequence[Case], *choice: object) -> list[Results]:
             request, y = with_out(request, x, case.shape, quant, None, total)
         # Or a kernel that wrote nothing would pass, on what the one before left in freed memory.
         for written in outputs_of(request):
-            written.fill_(float("nan"))
+            written.view(INTEGERS[written.itemsize]).fill_(-1)  # NaN, in a dtype that has one
         norms.append((x, request))
         results.append((y, total))
     backend = BACKENDS[cases[0].x.device]
@@ -72,7 +87,7 @@ def _run(cases: Sequence[Case], *choice: object) -> list[Results]:
 
 def _fused_cases(machine: Machine, variant: Variant, width: int, turn: int) -> list[Case]:
     """Between them they have all its stages, which in a dual norm may be of two families."""
-    cases, stages = [], [s for s in variant.stages if machine.has_fp8 or s != "quantize"]
+    cases, stages = [], list(variant.stages)
     families = sorted(FAMILIES.values(), key=lambda own: not set(own) & set(stages) & set(FUSIONS))
     for _ in range(2 if variant.kernel == "dual" else 1):
         family = next(own for own in families if set(own) & set(stages))
@@ -107,20 +122,16 @@ def _cases_for(machine: Machine, variant: Variant, turn: int) -> list[Case]:
         DTYPES[variant.residual] if variant.residual else None,
         torch.float32 if variant.any_weight else None,
     )
-    quantizes = machine.has_fp8 and "quantize" in variant.stages
-    quant = Fp8("row", keep_unquantized=True) if quantizes else None
+    quant: Quant | None = QUANTS[1] if "quantize" in variant.stages else None
+    if variant.any_format and not variant.is_general:
+        quant = EVERY_FORMAT[turn % len(EVERY_FORMAT)]
     count = 2 if variant.kernel == "dual" else 1
     return [draw(machine, (ROWS, width), *dtypes, quant) for _ in range(count)]
 
 
 def triton(machine: Machine) -> str:
     machine.expect_kernels()
-    every = [
-        variant
-        for variant in VARIANTS
-        if variant.kernel in ("forward", "dual")
-        and (machine.has_fp8 or variant.is_general or "quantize" not in variant.stages)
-    ]
+    every = [variant for variant in VARIANTS if variant.kernel in ("forward", "dual")]
     chosen = every[:: machine.sizes.variant_step]
     for turn, variant in enumerate(chosen):
         cases = _cases_for(machine, variant, turn)
@@ -135,7 +146,7 @@ def _native_cases(
 ) -> list[Case]:
     (_, always, maybe), shape = kernel.recipe, (ROWS, width)
     needs, count = always | maybe, 2 if kernel.entry == "dual" else 1
-    quant = QUANT[always & FORMAT_FLAGS] if needs & HAS.quantized and machine.has_fp8 else None
+    quant = _quant_for(kernel.recipe, turn)
     if not needs & FUSION_FLAGS:
         residual = torch.float32 if always & IS_FP32.residual else dtype
         options = {"round_sum": True} if maybe & ROUND_SUM else {}
@@ -186,9 +197,7 @@ def native(machine: Machine) -> str:
     kernels = [
         kernel
         for kernel in NATIVE_KERNELS
-        if kernel.module == "few_rows"
-        and (machine.has_clusters or kernel.ctas != "many")
-        and (machine.has_fp8 or not kernel.recipe.always & HAS.quantized)
+        if kernel.module == "few_rows" and (machine.has_clusters or kernel.ctas != "many")
     ]
     forms = {
         f"{kernel.name} in {dtype}": _native_forms(machine, kernel, DTYPES[dtype])

@@ -11,7 +11,8 @@ from normfuse import Fp8, Quantized
 from normfuse.cli.check import exact, fusions
 from normfuse.cli.check.cases import ROWS, Case, draw, expect_same_results, tensors_in
 from normfuse.cli.check.exact import expect_rounded
-from normfuse.cli.check.machine import Machine, NotApplicable
+from normfuse.cli.check.formats import EVERY_FORMAT
+from normfuse.cli.check.machine import Machine
 
 EVERY_OPTION = {"multiplier": 0.5, "weight_offset": 1.0, "round_before_weight": True}
 
@@ -28,7 +29,7 @@ def _run_dual(first: Case, second: Case) -> tuple[Tensor | Quantized, Tensor | Q
 
 def _dual_cases(machine: Machine) -> Iterator[tuple[Case, Case]]:
     for dtype, width in _kinds(machine):
-        for quant in [None, Fp8("row")] if machine.has_fp8 else [None]:
+        for quant in None, Fp8("row"):
             first = draw(machine, (ROWS, width), dtype, quant=quant)
             yield first, draw(machine, (ROWS + 2, width // 2), dtype)
 
@@ -58,8 +59,6 @@ def dual(machine: Machine) -> str:
 
 def fp8(machine: Machine) -> str:
     kinds = _kinds(machine)
-    if not machine.has_fp8:
-        raise NotApplicable("this GPU has no FP8")
     scale = torch.tensor([0.01], device=machine.device)
     any_width = [Fp8("row"), Fp8(0.004), Fp8(scale, keep_unquantized=True), Fp8(3e-5, e5m2=True)]
     blocks = [Fp8(), Fp8(power_of_two=True, row_major=True, keep_unquantized=True)]
@@ -71,6 +70,17 @@ def fp8(machine: Machine) -> str:
     for case in cases:
         case.verify(*case.run())
     return f"{len(cases)} norms with block, row and static scales against fp64"
+
+
+def formats(machine: Machine) -> str:
+    cases = [
+        draw(machine, (ROWS, width), dtype, dtype if turn % 2 else None, quant=quant)
+        for turn, (dtype, width) in enumerate(_kinds(machine))
+        for quant in (() if width % 128 else EVERY_FORMAT)
+    ]
+    for case in cases:
+        case.verify(*case.run())
+    return f"{len(cases)} norms in MX, NVFP4, packed FP8 and INT8 against fp64"
 
 
 def _gradients(machine: Machine, of_weight: bool) -> str:
@@ -114,8 +124,7 @@ def batch_invariance(machine: Machine) -> str:
     for dtype, width in _kinds(machine):
         added = draw(machine, (distinct, width), dtype, dtype)
         cases = [added, added._replace(residual=None), added._replace(options={"round_sum": True})]
-        if machine.has_fp8:
-            cases.append(added._replace(quant=Fp8("row" if width % 128 else "block")))
+        cases.append(added._replace(quant=Fp8("row" if width % 128 else "block")))
         for case in cases + fusions.for_batches(machine, distinct, width, dtype):
             by_row = [tensors_in(case.rows(slice(i, i + 1)).run()) for i in range(distinct)]
             # As bytes, since torch can neither join nor index FP8 on every device.

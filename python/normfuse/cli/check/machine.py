@@ -57,7 +57,6 @@ class Machine:
         self.backend, self.reason, _ = backends.choose(device)
         self.sizes = SIZES[self.backend]
         target = devices.target_of(device)
-        self.has_fp8 = target is None or target.fp8
         self.has_clusters = target is not None and target.clusters
         self.is_amd = target is not None and target.amd
         self.generator = torch.Generator()

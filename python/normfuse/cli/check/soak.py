@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfuse.cli.check.calls import Call, draw_call, draw_pools, kinds, lay_out
+from normfuse.cli.check.calls import KINDS, Call, draw_call, draw_pools, lay_out
 from normfuse.cli.check.ranks import Ranks, Step
 
 INPUT_SETS = 3
@@ -116,7 +116,7 @@ class _Program:
 class Soak:
     """Every process must make it from the same plan, and run it with the same limits."""
 
-    def __init__(self, ranks: Ranks, plan: Plan, has_fp8: bool) -> None:
+    def __init__(self, ranks: Ranks, plan: Plan) -> None:
         self._ranks, self._rng = ranks, random.Random(plan.seed + ranks.n)
         rng, generator = self._rng, torch.Generator().manual_seed(plan.seed)
         size = 2 * (plan.max_rows + ranks.n) * max(plan.widths)
@@ -131,7 +131,7 @@ class Soak:
 
         def draw(length: int) -> list[Call]:
             """With some rows of every kind, so that not even a short soak misses one."""
-            every = kinds(has_fp8)
+            every = KINDS
             calls = [call(kind, 1) for kind in every]
             calls += [call(kind, 0) for kind in rng.choices(every, k=length - len(every))]
             return rng.sample(calls, len(calls))

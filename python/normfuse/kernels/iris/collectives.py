@@ -177,6 +177,7 @@ def specialize(
     loops: bool,
     aligned: bool,
     stages: frozenset[str],
+    any_format: bool = False,
 ) -> compiler.Specialization:
     tile = kernels.Tile(1, columns, min(512, columns // constants.VECTOR), loops, aligned)
     words, status = compiler.Parameter("*i64"), compiler.Parameter("*i32")
@@ -186,4 +187,5 @@ def specialize(
     first_rows = (int32,) * (constants.MAX_RANKS + 1)
     transfer = Transfer._make((*[job.x] * 3, first_rows, job.width, *[int32] * 12))
     variant = variants.Variant("collective", dtype, residual, tile, tuple(sorted(stages)))
+    variant = variant._replace(any_format=any_format)
     return compiler.Specialization(collective, (group, transfer, *[job] * 4), variant)

@@ -43,7 +43,7 @@ def _fault(recipe: str, rule: Rule) -> str | None:
         return "it matches no call"
     if rule.kernel == TRITON:
         return None
-    if kernel is None or kernel.recipe.name != recipe:
+    if kernel is None or (kernel.recipe.name != recipe and not kernel.persistent):
         return f"{rule.kernel} is no kernel of that recipe"
     if rule.release not in kernel.releases:
         return f"its release must be one of {', '.join(kernel.releases)}"

@@ -1,0 +1,90 @@
+// Where scales go in each layout, and the zeros that pad it. It is the twin of
+// python/normfuse/kernels/layouts.py.
+#pragma once
+
+#include "epilogue/vector.h"
+
+namespace normfuse {
+
+// For one row of a job.
+template <class R>
+class ScaleLayout {
+ public:
+  NORMFUSE_DEVICE ScaleLayout(const Job& job, int outer, int inner) : job_(job) {
+    move_to(outer, inner);
+  }
+
+  NORMFUSE_DEVICE void move_to(int outer, int inner) {
+    const uint64_t place = reinterpret_cast<uint64_t>(job_.place.data) + outer * job_.place.outer +
+                           inner * job_.place.inner;
+    row_ = place >> kPlaceShift;
+    first_ = place % (1 << kPlaceShift);
+  }
+
+  // `index` counts from the row's first scale.
+  NORMFUSE_DEVICE void store(int index, float scale) const {
+    word_at(row_, first_ + index) = gpu::as_bits(scale);
+  }
+
+  // With `next`, the scale after that one, which is in the same four.
+  NORMFUSE_DEVICE void store_byte(int index, uint32_t code, bool next = false) const {
+    uint32_t column = first_ + index;
+    uint8_t* bytes = static_cast<uint8_t*>(job_.scales.data);
+    if (has(kHasSwizzled)) {
+      const uint32_t in_tiles = column / 4 * 512 + row_ % 32 * 16 + row_ / 32 % 4 * 4 + column % 4;
+      bytes += row_ / kSwizzleRows * (fours() * 512) + in_tiles;
+    } else if (has(kPackedScales)) {
+      bytes = reinterpret_cast<uint8_t*>(&word_at(row_, column / 4)) + column % 4;
+    } else {
+      bytes += row_ * job_.scales.inner + column * job_.scales.column;
+    }
+    bytes[next ? (has(kHasSwizzled) ? 1 : job_.scales.column) : 0] = uint8_t(code);
+  }
+
+  // The row's threads share the work. `values` is the row's own.
+  NORMFUSE_DEVICE void write_padding(const Row<R::kFit>& values, int thread, int threads) const {
+    const bool leads = first_ == 0;
+    if (has(kHasSwizzled | kPackedScales) && leads && thread < (-job_.row_scales & 3))
+      store_byte(job_.row_scales + thread, 0);
+    if (has(kHasSwizzled) && leads) pad_last_tiles(thread, threads);
+    if (!has(kHasPadScales | kHasPadValues) || int64_t(row_) + 1 != job_.all_rows) return;
+    const int words = has(kPackedScales) ? fours() : job_.row_scales;
+    NORMFUSE_ROLLED
+    for (int extra = 1; (row_ + extra) % kPaddedRows; ++extra) {
+      NORMFUSE_ROLLED
+      for (int word = thread; has(kHasPadScales) && leads && word < words; word += threads)
+        word_at(row_ + extra, word) = 0;
+      NORMFUSE_ROLLED
+      for (int column = thread; has(kHasPadValues) && column < job_.width; column += threads)
+        values.at(column)[extra * job_.values_stride] = 0;
+    }
+  }
+
+ private:
+  NORMFUSE_DEVICE bool has(Flags flag) const { return R::has(job_, flag); }
+  NORMFUSE_DEVICE uint32_t fours() const { return (job_.row_scales + 3u) / 4; }
+
+  NORMFUSE_DEVICE uint32_t& word_at(int64_t row, int column) const {
+    return static_cast<uint32_t*>(
+        job_.scales.data)[row * job_.scales.inner + column * job_.scales.column];
+  }
+
+  // The rows of the last swizzled tiles share the work of zeroing those tiles' other rows.
+  NORMFUSE_DEVICE void pad_last_tiles(int thread, int threads) const {
+    const uint64_t tile = row_ / kSwizzleRows;
+    if (tile != uint64_t(job_.all_rows) / kSwizzleRows) return;
+    const uint32_t used = uint32_t(job_.all_rows) % kSwizzleRows, words = fours() * kSwizzleRows;
+    uint32_t* tiles = static_cast<uint32_t*>(job_.scales.data) + tile * words;
+    NORMFUSE_ROLLED
+    for (uint32_t word = row_ % kSwizzleRows * threads + thread; word < words;
+         word += used * threads) {
+      if (word % 4 * 32 + word / 4 % 32 >= used) tiles[word] = 0;
+    }
+  }
+
+  const Job& job_;
+  uint64_t row_;    // in the whole call
+  uint32_t first_;  // the column of its first scale, which is not 0 in a later group of a norm
+};
+
+}  // namespace normfuse
