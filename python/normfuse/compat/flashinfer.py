@@ -10,16 +10,19 @@ from torch import Tensor, float32, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from normfuse import Fp8, Quantized, add_rms_norm, rms_norm
+from normfuse.compat.flashinfer_fp4 import add_rmsnorm_fp4quant, rmsnorm_fp4quant
 from normfuse.compat.gradients import detached
 from normfuse.runtime.expect import expect_number, expect_rows, expect_tensor
 
 __all__ = [
+    "add_rmsnorm_fp4quant",
     "fused_add_rmsnorm",
     "fused_add_rmsnorm_fp8_block_quant",
     "fused_add_rmsnorm_quant",
     "gemma_fused_add_rmsnorm",
     "gemma_rmsnorm",
     "rmsnorm",
+    "rmsnorm_fp4quant",
     "rmsnorm_quant",
 ]
 
