@@ -51,9 +51,10 @@ sys.modules["transformers"].AutoImageProcessor = images.AutoImageProcessor = Mag
 from sglang.kernels.ops.attention.fla.layernorm_gated import RMSNorm as RMSNormGated
 from sglang.srt import plugins, runtime_context
 from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
-from sglang.srt.layers import layernorm
+from sglang.srt.layers import deep_gemm_wrapper, layernorm
 from sglang.srt.layers.layer_boundary.residual import add_norm
 from sglang.srt.layers.quantization.fp8 import Fp8LinearMethod
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4LinearMethod
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from sglang.srt.managers.scheduler import Scheduler
@@ -66,6 +67,7 @@ from transformers import AutoConfig
 
 FOLDER, RANK, RANKS = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
 TOKENS = 12
+MXFP8_BACKENDS = "is_flashinfer_cutlass", "is_flashinfer_cutedsl", "is_deep_gemm"
 FP8_PROJECTION = SimpleNamespace(
     quant_method=object.__new__(Fp8LinearMethod), input_scale=torch.tensor([0.02])
 )
@@ -129,6 +131,38 @@ def layers():
         results["refused"] = [modules["plain"](x.clone(), other.float()) for _ in range(2)]
         fp8 = modules["plain"](x.clone(), other.clone(), None, FP8_PROJECTION)
     return {"results": results, "fp8": fp8, "calls": calls, "log": lines, "warnings": warnings}
+
+
+def projections():
+    """As little of each kind as SGLang's own tests of it read."""
+
+    def mxfp8(**backend):
+        backend = {name: partial(bool, name in backend) for name in MXFP8_BACKENDS}
+        method = SimpleNamespace(use_mxfp8=True, mxfp8_dense_backend=SimpleNamespace(**backend))
+        return SimpleNamespace(quant_method=method, weight=torch.empty(64, 256))
+
+    def nvfp4(is_awq=False, tp_size=1):
+        method = object.__new__(ModelOptFp4LinearMethod)
+        method.quant_mode, method.quant_config = "w4a4", SimpleNamespace(is_awq=is_awq)
+        scale = torch.tensor(300.0)
+        return SimpleNamespace(quant_method=method, input_scale_inv=scale, tp_size=tp_size)
+
+    deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0 = True
+    return {
+        "MXFP8": mxfp8(is_flashinfer_cutlass=True), "packed": mxfp8(is_deep_gemm=True),
+        "NVFP4": nvfp4(), "AWQ": nvfp4(is_awq=True), "sharded": nvfp4(tp_size=2),
+    }  # fmt: skip
+
+
+def formats():
+    norm, _ = start(lambda: layernorm.RMSNorm(256))
+    x = torch.randn(5, 256, generator=torch.Generator().manual_seed(4)).bfloat16()
+    seen = {"y": norm(x)}
+    for name, projection in projections().items():
+        y = norm(x, None, None, projection)
+        opted_in = getattr(projection, "_accepts_prequantized_fp4", False)
+        seen[name] = type(y).__name__, tuple(y) if isinstance(y, tuple) else y, opted_in
+    return seen
 
 
 def fp8_after_all_reduce():
@@ -206,6 +240,7 @@ def main():
         for case in sys.argv[4:]:
             seen[side, case] = observe(case)
         seen[side, "layers"] = layers()
+    seen["formats"] = formats()
     if RANKS > 1:
         seen["fp8"] = fp8_after_all_reduce()
         seen["many"], seen["lost"] = too_many_rows(), lose_a_rank()

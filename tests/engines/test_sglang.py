@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from engines.hosts import assert_same_results
+from format_oracle import E4M3, E8M0, FP4, assert_format
+from normfuse import Fp8, Mx, Nvfp4, Quantized
 
 QWEN = {"rms_norm+prefetch": 1, "qk_rms_norm_rope": 2, "add_rms_norm": 1}
 GEMMA = {
@@ -51,6 +53,19 @@ def test_a_projection_with_a_static_scale_is_given_fp8(ranks, count):
     wanted = (y.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn)
     assert (values.float() == wanted.float()).float().mean() > 0.99
     assert torch.equal(total, wanted_total)
+
+
+def test_a_projection_is_given_its_own_format(ranks):
+    seen = ranks(1)[0]["formats"]
+    kind, (values, scales), _ = seen["MXFP8"]
+    assert (kind, scales.dtype) == ("Mxfp8SwizzledInput", torch.uint8)
+    assert_format(Quantized(values, scales.view(E8M0)), seen["y"], Mx("fp8"))
+    assert_format(Quantized(*seen["packed"][1]), seen["y"], Fp8(group_size=32, packed=True))
+    _, (values, scales), opted_in = seen["NVFP4"]
+    assert opted_in and values.dtype == torch.uint8 and scales.shape == (128, 16)
+    assert_format(Quantized(values.view(FP4), scales.flatten().view(E4M3)), seen["y"], Nvfp4(300.0))
+    for name in "AWQ", "sharded":
+        assert seen[name][1].equal(seen["y"]) and not seen[name][2]
 
 
 def test_it_logs_once_what_it_took_and_left(ranks):

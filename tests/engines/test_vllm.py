@@ -4,6 +4,9 @@ import pytest
 import torch
 
 from engines.hosts import assert_same_results
+from format_oracle import FP4, assert_format
+from normfuse import Nvfp4, Quantized
+from oracle import assert_same_bits
 
 FIRST, ROPE = {"rms_norm+prefetch": 1}, {"qk_rms_norm_rope": 2}
 
@@ -70,6 +73,16 @@ def test_the_helpers_of_uncompiled_models(ranks, case, calls):
         ours, stock = (seen[side, case]["helpers"] for side in ("normfuse", "stock"))
         assert ours["calls"] == {"all_reduce_rms_norm+prefetch": calls}
         assert_same_results(ours["results"], stock["results"])
+
+
+@pytest.mark.parametrize("count", CASES)
+def test_a_projection_is_given_its_own_format(ranks, count):
+    seen = ranks(count)[0]["formats"]
+    y, values, scales = seen["NVFP4"]
+    assert values.dtype == torch.uint8 and scales.shape == (128, 16)
+    assert_format(Quantized(values.view(FP4), scales.flatten()), y, Nvfp4(300.0))
+    for ours, vllms in zip(seen["MXFP8"][1:], seen["vLLM's"], strict=True):
+        assert_same_bits(ours, vllms)
 
 
 def test_a_lost_rank_is_an_error_before_tokens_leave(ranks):

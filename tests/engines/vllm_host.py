@@ -12,6 +12,7 @@ import time
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import vllm.plugins
@@ -28,6 +29,7 @@ from vllm.model_executor.layers import linear, utils
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.layernorm import RMSNorm, RMSNormGated
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+from vllm.model_executor.layers.quantization.utils import mxfp8_utils, quant_utils
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.model_executor.models import registry
@@ -152,6 +154,30 @@ def helpers(worker):
     return {"results": results, "calls": calls}
 
 
+def formats(worker):
+    """What the first layer's projections are given in a step, once they ask for a format."""
+    layer, given = worker.model.model.layers[0], {}
+    projections = {"NVFP4": layer.self_attn.qkv_proj, "MXFP8": layer.mlp.gate_up_proj}
+    keys = {"NVFP4": quant_utils.kNvfp4Dynamic, "MXFP8": quant_utils.kMxfp8Dynamic}
+
+    def apply(name, projection, x, bias=None):
+        """The first step's input stands for the second's, so both steps have the same rows."""
+        given.setdefault(name, []).append(x.clone() if isinstance(x, torch.Tensor) else x)
+        return torch.nn.functional.linear(given[name][0], projection.weight, bias)
+
+    for name, projection in projections.items():
+        projection.quant_method = SimpleNamespace(apply=partial(apply, name))
+    worker.execute_model(TOKENS)
+    for name, projection in projections.items():
+        projection._input_quant_key = keys[name]
+        projection.input_global_scale_inv = torch.tensor(300.0)
+    worker.execute_model(TOKENS)
+    for name, (y, q) in given.items():
+        assert (q.quant_key, q.orig_shape, q.orig_dtype) == (keys[name], y.shape, y.dtype)
+    vllms = mxfp8_utils._mxfp8_e4m3_quantize_torch(given["MXFP8"][0], True)
+    return {name: (y, q.data, q.scale) for name, (y, q) in given.items()} | {"vLLM's": vllms}
+
+
 def lose_a_rank(worker):
     """Rank 1 skips a step. Rank 0 must raise from each place that gives out results."""
     time.sleep(3 * RANK)  # as if it compiled for longer than the timeout, which is no error yet
@@ -230,6 +256,8 @@ def main():
             if RANKS > 1 and case in ("qwen3.eager", "gemma3.eager"):
                 seen[side, case]["helpers"] = helpers(worker)
         seen[side] = {"imported": "normfuse" in sys.modules, "key": envs.compile_factors()}
+    forget_communicators()
+    seen["formats"] = formats(start("qwen3.eager", warms_up=False))
     if RANKS > 1:
         os.environ["VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"] = "2"
         forget_communicators()

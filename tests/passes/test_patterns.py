@@ -35,8 +35,8 @@ def vllm_floor(amax):
     return (amax / 448).clamp(min=0.008)
 
 
-def block_fp8(y):
-    values, scales = row_fp8(y.view(len(y), -1, 128), lambda amax: amax.clamp(min=1e-10) / 448)
+def block_fp8(y, size=128):
+    values, scales = row_fp8(y.view(len(y), -1, size), lambda amax: amax.clamp(min=1e-10) / 448)
     return values.view(y.shape), scales.squeeze(-1)
 
 
@@ -84,6 +84,8 @@ PATTERNS = {
     "FP8 and y": ("add + norm + FP8", lambda t: with_y(plain(t.x + t.r, t.w), t.scale)),
     "row FP8": ("norm + FP8", lambda t: row_fp8(plain(t.x, t.w), vllm_floor)),
     "block FP8": ("norm + FP8", lambda t: block_fp8(plain(t.x, t.w))),
+    "blocks of 32": ("norm + FP8", lambda t: block_fp8(plain(t.x, t.w), 32)),
+    "blocks of 64": ("norm + FP8", lambda t: block_fp8(plain(t.x, t.w), 64)),
     "a rotation": ("q/k norm + RoPE", rotated),
     "an interleaved one": ("q/k norm + RoPE", lambda t: rotated(t, interleaved=True)),
     "a partial one": ("q/k norm + RoPE", lambda t: rotated(t, t.narrow)),

@@ -7,12 +7,32 @@ its class and its parameters, which are read on each call, as an engine may relo
 from collections.abc import Callable
 from dataclasses import dataclass
 from logging import Logger
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 import normfuse
 from normfuse.engines.collectives import Reducer
+
+Quant = normfuse.Fp8 | normfuse.Mx | normfuse.Nvfp4
+
+
+class Intake(NamedTuple):
+    """A format in which a projection takes its input, and so skips its own quantiser."""
+
+    name: str
+    quant: Quant
+    as_input: Callable[[normfuse.Quantized, Tensor], Any]  # given the norm's input too
+
+
+def as_tiles(swizzled: Tensor, count: int) -> Tensor:
+    """The engines give swizzled scales two dimensions, for `count` of them in a row."""
+    return swizzled.view(-1, (count + 3) // 4 * 4)
+
+
+def _as_input(y: Any, x: Tensor, intake: Intake | None) -> Any:
+    """The engine's own code, after a refusal, has not quantised it."""
+    return intake.as_input(y, x) if intake and isinstance(y, normfuse.Quantized) else y
 
 
 @dataclass(eq=False)
@@ -46,22 +66,39 @@ class Norm(Layer):
     # What the layers before have left undone to its input: an all-reduce, and then another norm.
     reducer: Reducer | None = None
     post_norm: "Norm | None" = None
+    # Set where `next_gemm` alone reads the result. Each call asks, as scales may be reloaded.
+    intake_of: Callable[[Any], Intake | None] | None = None
 
     def __str__(self) -> str:
         form = "sandwich" if self.post_norm else "norm"
         hint = "" if self.next_gemm is None else " + hint"
-        return ("all-reduce + " if self.reducer else "") + form + hint
+        format = f" + {intake.name}" if (intake := self.intake()) else ""
+        return ("all-reduce + " if self.reducer else "") + form + hint + format
+
+    def intake(self) -> Intake | None:
+        return self.intake_of(self.next_gemm) if self.intake_of else None
 
     def weight(self) -> Tensor | None:
         return self.module.weight if self.has_weight else None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        if self.reducer is None:
-            return self.local(x, residual)
-        y, total = self.reduced(self.reducer, x, residual)
+        return self.feed(self.intake(), self.reducer, x, residual)
+
+    def feed(
+        self, intake: Intake | None, reducer: Reducer | None, x: Tensor, residual: Tensor | None
+    ) -> Any:
+        """y as the projection takes it, and then the new residual if there was one."""
+        quant = intake.quant if intake and x.numel() else None
+        if reducer is not None:
+            y, total = self.reduced(reducer, x, residual, quant)
+        elif residual is None:
+            y = self.local(x, None, quant)
+        else:
+            y, total = self.local(x, residual, quant)
+        y = _as_input(y, x, intake)
         return y if residual is None else (y, total)
 
-    def local(self, x: Tensor, residual: Tensor | None, quant: normfuse.Fp8 | None = None) -> Any:
+    def local(self, x: Tensor, residual: Tensor | None, quant: Quant | None = None) -> Any:
         try:
             return self._launch(x, residual, quant)
         except (TypeError, ValueError) as error:
@@ -70,7 +107,7 @@ class Norm(Layer):
             x = self.post_norm.original(x)
         return self.original(x) if residual is None else self.original(x, residual)
 
-    def _launch(self, x: Tensor, residual: Tensor | None, quant: normfuse.Fp8 | None) -> Any:
+    def _launch(self, x: Tensor, residual: Tensor | None, quant: Quant | None) -> Any:
         post, weight, hint = self.post_norm, self.weight(), self.hint()
         if residual is None:
             return normfuse.rms_norm(
@@ -99,7 +136,7 @@ class Norm(Layer):
         reducer: Reducer,
         x: Tensor,
         residual: Tensor | None,
-        quant: normfuse.Fp8 | None = None,
+        quant: Quant | None = None,
     ) -> tuple[Any, Tensor]:
         """(y, a new residual), from this rank's term of the input."""
         post = self.post_norm

@@ -37,12 +37,13 @@ def _expect_kernel(site: Site) -> None:
         raise NearMiss("its gate has another dtype than its input")
     fusions: dict[str, Any] = {"post_weight": "sandwich", "gate": "gate", "cos_sin": "rope"}
     widths = {dtypes[name] for name in dtypes if name.endswith(("weight", "cos_sin"))}
+    quant = form.scale and normfuse.Fp8(form.scale if scale is None else 1.0, group_size=form.block)
     for weight_dtype in widths or [None]:
         answer = normfuse.supports(
             x.shape[-1], x.dtype, x.device, weight_dtype=weight_dtype,
             residual_dtype=dtypes.get("residual"), group_size=form.group_size,
             fusion=next((fusions[name] for name in fusions if name in inputs), None),
-            quant=form.scale and normfuse.Fp8(form.scale if scale is None else 1.0),
+            quant=quant,
         )  # fmt: skip
         # The other backends are no faster than Inductor, and so serve only if they are forced.
         if not answer or answer.backend not in ("aot", os.environ.get("NORMFUSE_BACKEND")):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import normfuse
 from normfuse.passes.all_reduce import run_original
-from normfuse.passes.quantize import BLOCK, E4M3
+from normfuse.passes.quantize import E4M3
 from normfuse.passes.site import Form, decoded
 
 # By the group's name, which is the same in the next process, where a cached graph may run.
@@ -76,6 +76,7 @@ def _norm(
         options["quant"] = normfuse.Fp8(
             form.scale if scale is None else scale, row_major=True,
             keep_unquantized="y" in form.outputs, least_scale=form.least_scale,
+            group_size=form.block,
         )  # fmt: skip
     if form.all_reduce:
         y, total = _reduced_norm(form, x, residual, weight, post_weight, options)
@@ -89,7 +90,7 @@ def _norm(
 
 def _fake_norm(x: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
     form, like = decoded(rest[-1]), x if residual is None else residual
-    groups = like.shape[-1] // BLOCK if form.scale == "block" else 1
+    groups = like.shape[-1] // form.block if form.scale == "block" else 1
     made = {
         "y": (like.shape, x.dtype),
         "total": (like.shape, like.dtype),

@@ -25,7 +25,7 @@ from normfuse.passes.site import Site
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
-BLOCK = 128
+BLOCKS = 32, 64, 128
 SMALLEST_AMAX = 1e-10  # as `Fp8` has it
 
 
@@ -92,7 +92,8 @@ def join_quantizer(values: Node, by_result: dict[Node, Site]) -> None:
 
     scale = before_reshapes(divisor.args[0] if op(divisor) == "aten.expand" else divisor)
     size, shape = value(groups).shape[-1], value(divisor).shape
-    kind = "row" if equal(size, value(y).shape[-1]) else "block" if equal(size, BLOCK) else None
+    block = next((each for each in BLOCKS if equal(size, each)), None)
+    kind = "row" if equal(size, value(y).shape[-1]) else "block" if block else None
     if y not in ancestors([scale]):
         if not is_fp32(scale) or not equal(value(scale).numel(), 1):
             return
@@ -107,4 +108,6 @@ def join_quantizer(values: Node, by_result: dict[Node, Site]) -> None:
             return
         site.outputs["scales"] = scale
         site.form = site.form._replace(scale=kind, least_scale=least)
+        if block and kind == "block":
+            site.form = site.form._replace(block=block)
     site.outputs["values"] = values

@@ -26,6 +26,7 @@ class Form(NamedTuple):
     interleaved: bool = False
     scale: Any = None  # "row", "block" or "static"
     least_scale: float = 0.0
+    block: int = 128
     all_reduce: str | None = None  # the name of the graph's own operator
     group: str = ""
     outputs: tuple[str, ...] = ()

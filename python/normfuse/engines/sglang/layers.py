@@ -12,17 +12,16 @@ from sglang.srt.layers.layernorm import (
     Gemma3RMSNorm,
     GemmaRMSNorm,
     RMSNorm,
-    _fp8_static_input_scale,
 )
 from sglang.srt.layers.rotary_embedding import RotaryEmbedding
 from torch import Tensor
 from torch.nn import Module
 
-import normfuse
 from normfuse.engines import wiring
 from normfuse.engines.attach import Report
 from normfuse.engines.collectives import Reducer
-from normfuse.engines.norms import GatedNorm, Layer, Norm, can_rotate, norm_and_rotate, ours
+from normfuse.engines.norms import GatedNorm, Intake, Layer, Norm, can_rotate, norm_and_rotate, ours
+from normfuse.engines.sglang.intakes import intake_of
 from normfuse.engines.wiring import class_name
 
 _MODELS = "sglang.srt.models"
@@ -34,17 +33,12 @@ STACKS = {f"{_MODELS}.gemma2.Gemma2Model", f"{_MODELS}.gemma3_causal.Gemma3TextM
 
 @dataclass(eq=False)
 class SglangNorm(Norm):
-    quantizes: bool = False  # for a projection that has a static FP8 scale
+    quantizes: bool = False  # for the projection that the model has named
 
-    def __str__(self) -> str:
-        return super().__str__() + (" + FP8" if self._scale(None) is not None else "")
-
-    def _scale(self, linear: Module | None) -> Tensor | None:
+    def intake(self, linear: Module | None = None, is_gathered: bool = False) -> Intake | None:
         if not self.quantizes:
             return None
-        linear = self.module._quant_linear if linear is None else linear
-        scale: Tensor | None = _fp8_static_input_scale(linear)
-        return scale
+        return intake_of(self.module._quant_linear if linear is None else linear, is_gathered)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None,
@@ -52,24 +46,10 @@ class SglangNorm(Norm):
     ) -> Any:  # fmt: skip
         if residual is not None and post_residual_addition is not None:
             residual = residual + post_residual_addition
-        quant = self._quant(x, quant_linear)
-        if residual is None:
-            return _as_given(self.local(x, None, quant), x)
-        y, total = self.local(x, residual, quant)
-        return _as_given(y, x), total
+        return self.feed(self.intake(quant_linear), None, x, residual)
 
-    def after_all_reduce(self, reducer: Reducer, x: Tensor, residual: Tensor) -> tuple[Any, Tensor]:
-        y, total = self.reduced(reducer, x, residual, self._quant(x, None))
-        return _as_given(y, x), total
-
-    def _quant(self, x: Tensor, linear: Module | None) -> normfuse.Fp8 | None:
-        scale = self._scale(linear)
-        return None if scale is None or not x.numel() else normfuse.Fp8(scale)
-
-
-def _as_given(y: Any, x: Tensor) -> Any:
-    """As SGLang's projections take it."""
-    return (y.values, y.scales, x.dtype) if isinstance(y, normfuse.Quantized) else y
+    def after_all_reduce(self, reducer: Reducer, x: Tensor, residual: Tensor) -> Any:
+        return self.feed(self.intake(is_gathered=True), reducer, x, residual)
 
 
 def _layer_for(log: Logger, is_deterministic: bool, module: Any) -> Layer | str:

@@ -20,6 +20,7 @@ from normfuse.engines import wiring
 from normfuse.engines.attach import Report
 from normfuse.engines.collectives import Reducer
 from normfuse.engines.norms import GatedNorm, Layer, Norm, can_rotate, norm_and_rotate, ours
+from normfuse.engines.vllm.intakes import intake_of
 from normfuse.engines.wiring import child, class_name, unchanged
 
 
@@ -30,6 +31,7 @@ def _models(*names: str) -> set[str]:
 # Their q_norm and k_norm feed only their rotary_emb.
 ROTATE = _models("qwen3.Qwen3Attention", "qwen3_moe.Qwen3MoeAttention", "gemma3.Gemma3Attention")
 # Their o_proj feeds only their post_attention_layernorm, and in a sandwich that the next norm.
+# The norms before the attention and a dense MLP feed only one projection each.
 SANDWICHES = _models("gemma2.Gemma2DecoderLayer", "gemma3.Gemma3DecoderLayer")
 LAYERS = SANDWICHES | _models(
     "qwen3.Qwen3DecoderLayer", "qwen3_moe.Qwen3MoeDecoderLayer", "llama.LlamaDecoderLayer"
@@ -118,6 +120,9 @@ def _join_neighbours(module: Any, reducer: Reducer | None, joins_layers: bool) -
     if name in LAYERS:
         first = module.post_attention_layernorm
         _join_all_reduce(child(module, "self_attn.o_proj"), first, reducer)
+        last = module.pre_feedforward_layernorm if name in SANDWICHES else first
+        for norm in filter(None, map(ours, (module.input_layernorm, last))):
+            norm.intake_of = intake_of
         if name in SANDWICHES:
             wiring.join_sandwich(first, module.pre_feedforward_layernorm)
     if name not in STACKS:
