@@ -112,11 +112,17 @@ def test_bench_prints_writes_and_plots_the_same_figures(on_cpu, tmp_path, capsys
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("suite", ["norm", "dual", "qk", "fp8", "backward"])
+@pytest.mark.parametrize("suite", ["norm", "dual", "qk", "fp8", "mxfp8", "backward"])
 def test_bench_suites(on_cpu, capsys, suite):
     assert main(["bench", suite, *SMALL]) == 0
     output = capsys.readouterr().out
     assert "2 x 128" in output and "x copy" in output and "did not run" not in output
+
+
+def test_bench_sets_each_format_beside_a_copy(on_cpu, capsys):
+    assert main(["bench", "formats", *SMALL]) == 0
+    output = capsys.readouterr().out
+    assert "add + norm, NVFP4, 2 x 128" in output and "x copy (geometric mean of 11" in output
 
 
 def test_bench_sets_each_variant_beside_the_plain_call(on_cpu, capsys):

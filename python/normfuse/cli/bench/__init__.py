@@ -12,6 +12,7 @@ import torch
 from normfuse.cli import info, torchrun
 from normfuse.cli.bench import (
     collectives,
+    formats,
     gemms,
     host,
     local,
@@ -28,9 +29,11 @@ from normfuse.runtime import backends, devices
 
 SUITES = {
     name: suite
-    for module in (local, variants, widths, models, host, training, gemms, collectives, model_ranks)
+    for module in (
+        local, variants, formats, widths, models, host, training, gemms, collectives, model_ranks,
+    )
     for name, suite in module.SUITES.items()
-}
+}  # fmt: skip
 # What `models` stands for. The gate's backward pass is left out, as it waits for torch.compile.
 MODELS = [
     name

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from normfuse import (
     Fp8,
+    Nvfp4,
     add_rms_norm,
     add_rms_norm_fp8,
     dual_rms_norm,
@@ -76,6 +77,8 @@ def _fp8(context: Context) -> Steps:
     x, r, y = (context.random(1, WIDTH) for _ in range(3))
     w, scale = context.random(WIDTH), x.new_ones(1, dtype=torch.float32)
     static, blocks = Fp8(scale), x.new_zeros((WIDTH // 128, 4), dtype=torch.float32)
+    nvfp4 = Nvfp4(scale)
+    nvfp4_out = rms_norm(x, w, quant=nvfp4)
     out, static_out = rms_norm_fp8(x, w), rms_norm_fp8(x, w, quant=static)
     values = out.values
     return {
@@ -84,6 +87,7 @@ def _fp8(context: Context) -> Steps:
         "add_rms_norm, static FP8": lambda: add_rms_norm(
             x, r, w, quant=static, out=static_out, residual_out=r
         ),
+        "rms_norm, NVFP4": lambda: rms_norm(x, w, quant=nvfp4, out=nvfp4_out),
         "dual_rms_norm_fp8": lambda: dual_rms_norm_fp8(x, w, y, w, out1=out, out2=y),
         "flashinfer.rmsnorm_quant": lambda: flashinfer.rmsnorm_quant(values, x, w, scale),
         "flashinfer.fused_add_rmsnorm_quant": lambda: flashinfer.fused_add_rmsnorm_quant(
@@ -121,11 +125,12 @@ def one_rank(context: Context) -> Iterator[iris.IrisAllReduceResidualRMSNorm]:
         dist.destroy_process_group()
 
 
-def _collectives(context: Context, state: iris.IrisAllReduceResidualRMSNorm, fp8: bool) -> Steps:
+def _collectives(context: Context, state: iris.IrisAllReduceResidualRMSNorm) -> Steps:
     comm, w = state.communicator, context.random(WIDTH)
     x, r, y = (context.random(1, WIDTH) for _ in range(3))
     w1, w2, y1, y2 = w[:1536], w[:512], context.random(1, 1536), context.random(1, 512)
-    steps: Steps = {
+    quant, out = Fp8(), rms_norm_fp8(x, w)
+    return {
         "all_reduce": lambda: comm.all_reduce(x, out=x),
         "reduce_scatter": lambda: comm.reduce_scatter(x, out=y),
         "all_gather": lambda: comm.all_gather(x, out=y),
@@ -139,13 +144,10 @@ def _collectives(context: Context, state: iris.IrisAllReduceResidualRMSNorm, fp8
         ),
         "iris, fused": lambda: iris.iris_allreduce_residual_rmsnorm(state, x, r, w, 1e-6, x, r),
         "comm_ops.all_gather_into_tensor": lambda: comm_ops.all_gather_into_tensor(y, x, (0,)),
-    }
-    if fp8:
-        quant, out = Fp8(), rms_norm_fp8(x, w)
-        steps["all_reduce_rms_norm, FP8"] = lambda: comm.all_reduce_rms_norm(
+        "all_reduce_rms_norm, FP8": lambda: comm.all_reduce_rms_norm(
             x, r, w, quant=quant, out=out, residual_out=r
-        )
-    return steps
+        ),
+    }
 
 
 def in_turns(
@@ -171,12 +173,11 @@ def host(context: Context) -> Iterator[Case]:
             yield Case(label, group, in_turns(context, {OURS: ours, name: other}, calls=500))
 
     add = "Tensor.add_", lambda: x.add_(r)
-    fp8 = bool(supports(WIDTH, device=x.device, quant=Fp8()))
     yield from cases("given outputs", _norms(context), *add)
-    yield from cases("FP8", _fp8(context) if fp8 else {}, *add)
+    yield from cases("FP8", _fp8(context), *add)
     with one_rank(context) as state:
         group = f"collectives, {state.communicator.transport} transport"
-        yield from cases(group, _collectives(context, state, fp8), *add)
+        yield from cases(group, _collectives(context, state), *add)
     steps = {f"{label}, allocating": step for label, step in _allocating(context).items()}
     yield from cases(
         "allocating", steps, "F.rms_norm", lambda: functional.rms_norm(x, (WIDTH,), w, 1e-6)

@@ -60,7 +60,7 @@ def _copies(context: Context, moved: int, sets: int, is_few: bool) -> list[Calla
 def make_case(
     context: Context,
     shape: tuple[int, int],
-    bytes_per_element: int,
+    bytes_per_element: float,
     make_buffers: Callable[[], Sequence[Any]],
     contenders: Iterable[tuple[str, Callable[..., Any]]],
     check: Callable[..., None] | None = None,
@@ -70,7 +70,7 @@ def make_case(
     """Every contender gets the same buffers. `check` takes a peer's function and a set of them,
     or with `checks_all` any contender's."""
     rows, width = shape
-    moved = rows * width * bytes_per_element
+    moved = round(rows * width * bytes_per_element)
     is_few = rows <= FEW_ROWS or moved < 1 << 20
     sets = [make_buffers() for _ in range(context.buffer_sets(is_few, moved))]
 

@@ -167,6 +167,11 @@ class Peers:
             for pdl in (False, True):
                 yield FLASHINFER, lambda *tensors, f=f, pdl=pdl: f(*tensors, EPS, pdl)
 
+    def mxfp8(self) -> Contenders:
+        """(x, weight), to (y, values, swizzled scales)"""
+        for f in self.in_triton("layernorm.rmsnorm_mxfp8", "rmsnorm_mxfp8"):
+            yield SGLANG, lambda x, w, f=f: f(x, w, EPS)
+
     def backward(self, width: int) -> Contenders:
         """(d_out, d_residual_out, saved, weight, rstd, d_x), the weight's gradient included."""
         blocks = QUACK_BACKWARD_BLOCKS.get(width)

@@ -21,8 +21,7 @@ def _case(context: Context, rows: int, width: int) -> Case:
         "no weight": {"weight": None},
     }
     for name, quant in ("static FP8", Fp8(rstd.new_ones(1))), ("row FP8", Fp8("row")):
-        if normfuse.supports(width, device=context.device, quant=quant):
-            forms[name] = {"quant": quant, "out": normfuse.rms_norm(x, quant=quant)}
+        forms[name] = {"quant": quant, "out": normfuse.rms_norm(x, quant=quant)}
     plain = partial(
         normfuse.add_rms_norm, x, residual=residual, weight=weight, out=x, residual_out=residual
     )

@@ -124,6 +124,16 @@ def add_static_fp8(function: Function, *tensors: Tensor) -> None:
     _expect((values,), (wanted,), 0.05)
 
 
+def mxfp8(function: Function, x: Tensor, weight: Tensor) -> None:
+    """y, and what the values and their swizzled scales stand for."""
+    wanted = _normed(_last(x), weight)
+    y, values, swizzled = function(x, weight)
+    tiles = swizzled.view(torch.uint8).view(-1, x.shape[1] // 128, 32, 4, 4).transpose(1, 3)
+    scales = (tiles.reshape(-1, x.shape[1] // 32)[: len(x)].float() - 127).exp2()
+    _expect((y,), (wanted,))
+    _expect((values.float() * scales.repeat_interleave(32, 1),), (wanted,), 0.05)
+
+
 def backward(function: Function, *tensors: Tensor) -> None:
     """The input's gradient alone."""
     d_out, d_residual_out, saved, weight, rstd, d_x = tensors
