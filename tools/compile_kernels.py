@@ -19,6 +19,7 @@ def compile_all(
     archs: list[str], generated: Path, with_native: bool
 ) -> dict[str, list[embed.Image | None]]:
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # smaller images that hold no paths
+    os.environ["MLIR_DISABLE_MULTITHREADING"] = "1"  # each core has a process already
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.setdefault("TRITON_CACHE_DIR", str(generated / "triton-cache"))
     import triton_images  # only now, as Triton reads those on import

@@ -1,5 +1,7 @@
 """Compile the Triton variants to images. Needs Triton, but no GPU and no torch."""
 
+import gc
+
 import embed
 from triton.backends.amd.compiler import HIPOptions
 from triton.backends.nvidia import compiler as nvidia
@@ -26,7 +28,10 @@ nvidia.CUDABackend.hash = lambda backend: _own_hash(backend) + _family_arch(back
 
 
 def image(variant: Variant, gpu: Target) -> embed.Image:
+    # Triton's front end makes so many objects that collecting as it goes takes a tenth of its time.
+    gc.disable()
     kernel = specialize(variant).compile(gpu)
+    gc.collect(0)
     metadata, limit = kernel.metadata, gpu.shared_kib << 10
     if getattr(metadata, "global_scratch_size", 0) or metadata.profile_scratch_size:
         raise RuntimeError(f"{variant.name} needs scratch memory, and the launcher passes none")

@@ -37,7 +37,7 @@ class Epilogue {
         post_weight_(job.post_weight, 0, 0, job.width, has(kPostWeightFp32) ? 4 : T::kBytes),
         gate_(row(job.gate, T::kBytes)),
         rotation_(job, outer, inner, cluster.column(0, 0)),
-        quantizer_(job, outer, inner) {}
+        quantizer_(job, outer, inner, cluster.column(0, 0)) {}
 
   // Works out addresses now, while the kernel before still runs: the rows', or with `whole` all
   // that this thread will use. Returns bits for gpu::pin.
@@ -96,31 +96,6 @@ class Epilogue {
     finish_row();
   }
 
-  // In place of run(), for a kernel that takes many rows with no residual: once, and then for each.
-  NORMFUSE_DEVICE void prepare_for_rows() {
-    NORMFUSE_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      weights_[v] = weight_.load_if(has(kHasWeight), cluster_.column(0, v));
-    quantizer_.load_scale();
-    prepare_factors(), quantizer_.invert_static_scale();
-  }
-
-  // `refill` may overwrite x, which has been read by then.
-  template <class Refill>
-  NORMFUSE_DEVICE void run_row(int inner, const Packed (&x)[kVectors], Refill refill) {
-    quantizer_.move_to(outer_, inner_ = inner);
-    NORMFUSE_UNROLL
-    for (int v = 0; v < kVectors; ++v)
-      u_[v] = stage_add(unpack<T>(x[v]), negative_zeros(T::kBytes), {}, 0, false);
-    refill();
-    find_rstd(u_, 0, 1, job_.eps, rstd_value_, false, [] {});
-    Floats y[kVectors];
-    find_results(0, y);
-    if (has(kScalePerRow)) find_row_scale(amax_bits(y));
-    quantizer_.stage_quantize(cluster_.column(0, 0), y);
-    finish_row();
-  }
-
   // After run(): the token's next head, which shares its weights and angles.
   NORMFUSE_DEVICE void run_next_head(const Packed (&x)[kVectors]) {
     out_ = {job_.out, outer_, ++inner_, 0, T::kBytes};
@@ -135,7 +110,7 @@ class Epilogue {
     write(0, sink);
   }
 
- private:
+ protected:
   NORMFUSE_DEVICE bool has(Flags flag) const { return R::has(job_, flag); }
 
   NORMFUSE_DEVICE Tensor row(const View& view, int bytes) const {
@@ -153,6 +128,10 @@ class Epilogue {
     char* rstd = Row<Fit::kAny>(job_.rstd, outer_, inner_, job_.width, 4).at(0);
     if (has(kHasRstd) && leads) *reinterpret_cast<float*>(rstd) = rstd_value_;
     if (has(kScalePerRow) && leads) quantizer_.store_row_scale();
+  }
+
+  // While loads are in flight.
+  NORMFUSE_DEVICE void write_padding() const {
     if constexpr (R::may_have(kHasQuantized))
       quantizer_.write_padding(cluster_.thread(), cluster_.threads());
   }
@@ -191,6 +170,7 @@ class Epilogue {
     fill(chunk, x);
     if (may_release && has(kReleaseAtStart)) gpu::release_dependents();
     if (has(kHasCosSin)) rotation_.load_angles();
+    if (chunks == 1 || (pass == kWrite && chunk == 0)) write_padding();
 
     if (has(kHasPostWeight) && (chunks == 1 || pass == kSumPostSquares)) {
       Floats terms[kVectors];

@@ -21,31 +21,28 @@ class ScaleLayout {
     first_ = place % (1 << kPlaceShift);
   }
 
-  // `index` counts from the row's first scale.
-  NORMFUSE_DEVICE void store(int index, float scale) const {
-    word_at(row_, first_ + index) = gpu::as_bits(scale);
-  }
-
-  // With `next`, the scale after that one, which is in the same four.
-  NORMFUSE_DEVICE void store_byte(int index, uint32_t code, bool next = false) const {
-    uint32_t column = first_ + index;
+  // Of a scale, where `index` counts from the row's first.
+  NORMFUSE_DEVICE uint8_t* at(int index) const {
+    const uint32_t column = first_ + index;
     uint8_t* bytes = static_cast<uint8_t*>(job_.scales.data);
     if (has(kHasSwizzled)) {
       const uint32_t in_tiles = column / 4 * 512 + row_ % 32 * 16 + row_ / 32 % 4 * 4 + column % 4;
-      bytes += row_ / kSwizzleRows * (fours() * 512) + in_tiles;
-    } else if (has(kPackedScales)) {
-      bytes = reinterpret_cast<uint8_t*>(&word_at(row_, column / 4)) + column % 4;
-    } else {
-      bytes += row_ * job_.scales.inner + column * job_.scales.column;
+      return bytes + row_ / kSwizzleRows * (fours() * 512) + in_tiles;
     }
-    bytes[next ? (has(kHasSwizzled) ? 1 : job_.scales.column) : 0] = uint8_t(code);
+    if (has(kMxScales | kFp4))
+      return bytes + row_ * job_.scales.inner + column * job_.scales.column;
+    const int shift = has(kPackedScales) ? 2 : 0;
+    return reinterpret_cast<uint8_t*>(&word_at(row_, column >> shift)) + column % (1 << shift);
   }
+
+  // From a scale of one byte to the next, within their four.
+  NORMFUSE_DEVICE int64_t step() const { return has(kHasSwizzled) ? 1 : job_.scales.column; }
 
   // The row's threads share the work. `values` is the row's own.
   NORMFUSE_DEVICE void write_padding(const Row<R::kFit>& values, int thread, int threads) const {
     const bool leads = first_ == 0;
     if (has(kHasSwizzled | kPackedScales) && leads && thread < (-job_.row_scales & 3))
-      store_byte(job_.row_scales + thread, 0);
+      *at(job_.row_scales + thread) = 0;
     if (has(kHasSwizzled) && leads) pad_last_tiles(thread, threads);
     if (!has(kHasPadScales | kHasPadValues) || int64_t(row_) + 1 != job_.all_rows) return;
     const int words = has(kPackedScales) ? fours() : job_.row_scales;

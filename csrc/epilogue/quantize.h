@@ -30,7 +30,9 @@ class Quantizer {
   static constexpr uint32_t kInfinity = 0x7F800000, kMantissa = 0x007FFFFF;
 
   // A thread's neighbouring vectors are quantised together. NVFP4 has two groups in a run of four.
-  static constexpr int kRun = R::Cluster::kRun, kHalves = kRun > 1 ? 2 : 1;
+  static constexpr int kRun = R::Cluster::kRun, kHalves = kRun > 2 ? 2 : 1;
+  // Then a thread has one scale's address, which it can work out while it waits.
+  static constexpr bool kHasOneRun = kRun == R::kVectors && !R::kLoops;
 
   struct Scale {
     uint32_t code;
@@ -38,19 +40,24 @@ class Quantizer {
   };
 
  public:
-  NORMFUSE_DEVICE Quantizer(const Job& job, int outer, int inner)
+  // `column` is this thread's first.
+  NORMFUSE_DEVICE Quantizer(const Job& job, int outer, int inner, int column)
       : job_(job),
         values_(job.quantized, outer, inner, bytes_before(job.width), 1),
-        layout_(job, outer, inner) {}
+        layout_(job, outer, inner) {
+    find_own_scale(column);
+  }
 
   NORMFUSE_DEVICE uint32_t materialize(int column) {
-    return values_.materialize(bytes_before(column));
+    const bool has_scale = kHasOneRun && R::may_have(kScalePerBlock);
+    return values_.materialize(bytes_before(column)) & (has_scale ? materialized(own_scale_) : ~0u);
   }
 
   // For another row of the same job, with the same given scale.
-  NORMFUSE_DEVICE void move_to(int outer, int inner) {
+  NORMFUSE_DEVICE void move_to(int outer, int inner, int column) {
     values_ = {job_.quantized, outer, inner, values_.width, 1};
     layout_.move_to(outer, inner);
+    find_own_scale(column);
   }
 
   // The static scale, or NVFP4's global one.
@@ -71,7 +78,9 @@ class Quantizer {
     inverse_ = gpu::divide(1.0f, scale_);
   }
 
-  NORMFUSE_DEVICE void store_row_scale() const { layout_.store(0, scale_); }
+  NORMFUSE_DEVICE void store_row_scale() const {
+    *reinterpret_cast<float*>(layout_.at(0)) = scale_;
+  }
 
   NORMFUSE_DEVICE void write_padding(int thread, int threads) const {
     if (job_.width) layout_.write_padding(values_, thread, threads);
@@ -96,7 +105,7 @@ class Quantizer {
     };
     if (has(kFp4)) {
       store_fp4(column / 2, y, inverses);
-    } else if (kRun > 1 && has(kInt8) && has(kScalePerRow)) {  // where each instruction shows
+    } else if (kRun > 2 && has(kInt8) && has(kScalePerRow)) {  // where each instruction shows
       convert([&](const Floats& f, float by) { return to_int8(quotients<false>(f, by)); });
     } else if (has(kInt8)) {
       convert([&](const Floats& f, float by) { return to_int8(quotients<true>(f, by)); });
@@ -114,6 +123,10 @@ class Quantizer {
   NORMFUSE_DEVICE bool is_static() const { return has(kHasQuantized) && !has(kComputedScaleFlags); }
   NORMFUSE_DEVICE int bytes_before(int column) const { return column >> has(kFp4); }
 
+  NORMFUSE_DEVICE void find_own_scale(int column) {
+    if (kHasOneRun && has(kScalePerBlock)) own_scale_ = layout_.at(column >> scale_shift());
+  }
+
   // A constant, where the recipe has one format.
   NORMFUSE_DEVICE int scale_shift() const {
     if (!R::may_have(kMxScales | kFp4 | kHasScaleGroup)) return __builtin_ctz(kScaleBlock);
@@ -123,14 +136,14 @@ class Quantizer {
 
   NORMFUSE_DEVICE uint32_t over_group(uint32_t own) const {
     uint32_t amax[1] = {own};
-    if (!R::may_have(kMxScales | kFp4 | kHasScaleGroup)) {
+    if constexpr (R::may_have(kMxScales | kFp4 | kHasScaleGroup)) {
+      NORMFUSE_UNROLL
+      for (int lanes = 1; lanes * kRun * kVector < kScaleBlock; lanes *= 2) {
+        if (lanes * kRun * kVector >> scale_shift()) break;
+        amax[0] = Larger{}(amax[0], gpu::shuffle_xor(amax[0], lanes));
+      }
+    } else {
       tree_over_lanes<kScaleBlock / (kRun * kVector)>(amax, Larger{});
-      return amax[0];
-    }
-    NORMFUSE_UNROLL
-    for (int lanes = 1; lanes * kRun * kVector < kScaleBlock; lanes *= 2) {
-      if (lanes * kRun * kVector >> scale_shift()) break;
-      amax[0] = Larger{}(amax[0], gpu::shuffle_xor(amax[0], lanes));
     }
     return amax[0];
   }
@@ -172,12 +185,13 @@ class Quantizer {
     for (int v = 0; v < kRun; ++v) amax[v] = amax_bits(y[v]);
     const int index = column >> scale_shift();
     const bool stores = column == index << scale_shift() && column < job_.width;
+    uint8_t* target = kHasOneRun ? own_scale_ : layout_.at(index);
     if (has(kFp4) && !has(kMxScales)) {
       NORMFUSE_UNROLL
       for (int half = 0; half < kHalves; ++half) {
         const uint32_t own = tree<kRun / kHalves>(amax + half * kRun / kHalves, Larger{});
         const Scale scale = nvfp4_scale(kRun > 1 ? own : over_group(own));
-        if (stores) layout_.store_byte(index, scale.code, half);
+        if (stores) target[half * layout_.step()] = uint8_t(scale.code);
         inverses[half] = scale.inverse;
       }
       return;
@@ -188,10 +202,10 @@ class Quantizer {
       scale = mx_scale(largest);
     } else {
       const float number = float_scale(largest);
-      if (stores && !has(kPackedScales)) layout_.store(index, number);
+      if (stores && !has(kPackedScales)) *reinterpret_cast<float*>(target) = number;
       scale = {gpu::as_bits(number) >> 23, gpu::divide(1.0f, number)};
     }
-    if (stores && has(kMxScales | kPackedScales)) layout_.store_byte(index, scale.code);
+    if (stores && has(kMxScales | kPackedScales)) *target = uint8_t(scale.code);
     inverses[0] = inverses[kHalves - 1] = scale.inverse;
   }
 
@@ -208,10 +222,13 @@ class Quantizer {
   }
 
   NORMFUSE_DEVICE void store(int column, const Packed& bytes) const {
-    if constexpr (kRun == 1) return values_.store(column, bytes);
-    NORMFUSE_UNROLL
-    for (int i = 0; i < kRun / 2; ++i)
-      gpu::store_if(values_.holds(column), values_.at(column) + 16 * i, bytes.quad[i]);
+    if constexpr (kRun == 1) {
+      values_.store(column, bytes);
+    } else {
+      NORMFUSE_UNROLL
+      for (int i = 0; i < kRun / 2; ++i)
+        gpu::store_if(values_.holds(column), values_.at(column) + 16 * i, bytes.quad[i]);
+    }
   }
 
   NORMFUSE_DEVICE void store_fp4(int byte, Floats (&y)[kRun],
@@ -223,8 +240,10 @@ class Quantizer {
       y[v] *= inverse;
       codes.word[v] = to_e2m1(y[v]) & -uint32_t(inverse > 0);  // FP4 has no NaN
     }
-    if constexpr (kRun > 1) {
+    if constexpr (kRun == 4) {
       gpu::store_if(values_.holds(byte), values_.at(byte), codes);
+    } else if constexpr (kRun == 2) {
+      values_.store(byte, {{codes}});
     } else if constexpr (R::kFit != Fit::kAny) {
       if (values_.holds(byte)) *reinterpret_cast<uint32_t*>(values_.at(byte)) = codes.word[0];
     } else {
@@ -237,6 +256,7 @@ class Quantizer {
   const Job& job_;
   Row<R::kFit> values_;
   ScaleLayout<R> layout_;
+  uint8_t* own_scale_ = nullptr;
   float scale_ = 1.0f, inverse_ = 1.0f;
 };
 

@@ -28,15 +28,22 @@ struct Recipe {
     return (kAlways & flag) || (kMaybe & flag & all_flags(job));
   }
 
-  static constexpr bool kHasFarFields = kAlways & (kHasPostWeight | kHasCosSin | kHasExpertIndex);
+  static constexpr bool kHasAnyFormat =
+      (kAlways & kHasQuantized) && ((kAlways | kMaybe) & kAnyFormatFlags);
+  static constexpr bool kHasFarFields =
+      kHasAnyFormat || (kAlways & (kHasPostWeight | kHasCosSin | kHasExpertIndex));
 
-  // Bits for gpu::pin. A fusion's fields lie in cache lines of their own, and a kernel that pins
-  // these takes those misses while the kernel before it is still running.
+  // Bits for gpu::pin. A fusion's or a format's fields lie in cache lines of their own, and a
+  // kernel that pins these takes those misses while the kernel before it is still running.
   NORMFUSE_DEVICE static uint32_t touch_fields(const Job& job) {
     uint32_t all = ~0u;
     if (kAlways & kHasPostWeight) all &= bits_of(job.post_weight.data) & gpu::as_bits(job.post_eps);
     if (kAlways & kHasCosSin) all &= bits_of(job.cos_sin.data) & job.table_rows;
     if (kAlways & kHasExpertIndex) all &= job.top_k & gpu::as_bits(job.expert_factor);
+    if (kHasAnyFormat) {
+      all &= bits_of(job.quantized.data) & gpu::as_bits(job.largest) & job.high_flags;
+      all &= uint32_t(job.all_rows) & job.row_scales & bits_of(job.global_scale.data);
+    }
     return all;
   }
 };

@@ -1,7 +1,7 @@
 // The local norm for few rows, where latency is all, and for very wide or quantised ones. Unlike
 // the Triton kernels, these fit their threads to the width and can spread a row over a cluster.
 // Compiled once for each 16-bit dtype.
-#include "epilogue/epilogue.h"
+#include "epilogue/many_rows.h"
 #include "norm/parameters.h"
 #include "prefetch/fetch.h"
 
@@ -45,7 +45,8 @@ NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0
   const uint32_t bits =
       source.materialize(kIsEarly ? cluster.column(0, 0) : 0) & epilogue.materialize(kIsEarly);
   if (kIsEarly || R::kHasFarFields)
-    gpu::pin((kIsEarly ? bits : job.width & bits_of(job.out.data)) & R::touch_fields(job));
+    gpu::pin((kIsEarly || R::kHasAnyFormat ? bits : job.width & bits_of(job.out.data)) &
+             R::touch_fields(job));
   cluster.open(R::kReducesAgain);
   if (R::has(job, kPrefetch)) {
     NORMFUSE_UNROLL
@@ -80,30 +81,13 @@ NORMFUSE_DEVICE void norm_one_row(const CompactJob& compact_job, int skipped = 0
   }
 }
 
-// Quantised rows with no residual are so few bytes that instructions bound the speed. So each CTA
-// takes many rows in turn, which share the work on the weight, and loads one ahead.
+// Quantised rows are so few bytes that instructions would bound the speed of one row to a CTA.
 template <class R>
 NORMFUSE_DEVICE void persistent_norm(const Jobs<1>& p) {
   const Job job = expand(p.job[0]);
-  const int rows = p.job[0].heads, step = p.job[0].ctas;
   typename R::Cluster cluster;
-  Epilogue<R> epilogue(job, cluster, 0, 0);
-  Packed x[R::kVectors] = {};
-  auto load = [&](int row) {
-    if (row + step < rows) Source<R>(job, 0, row + step, job.width).prefetch(cluster.column(0, 0));
-    const Source<R> source(job, 0, row, job.width);
-    NORMFUSE_UNROLL
-    for (int v = 0; v < R::kVectors; ++v) x[v] = source.read(cluster.column(0, v));
-  };
   cluster.open(R::kReducesAgain);
-  gpu::wait_for_producers();
-  load(gpu::block_x());
-  epilogue.prepare_for_rows();
-  NORMFUSE_ROLLED
-  for (int row = gpu::block_x(); row < rows; row += step) {
-    epilogue.run_row(row, x,
-                     [&] { row + step < rows ? load(row + step) : gpu::release_dependents(); });
-  }
+  ManyRows<R>(job, cluster).run(gpu::block_x(), p.job[0].ctas);
 }
 
 // CTAs that lie past the jobs' in the grid's last dimension serve the hint. Telling them by a

@@ -108,6 +108,8 @@ def test_a_lost_rank_makes_the_scales_nan(make_ranks, name):
 def test_so_does_a_failure_of_the_torch_transport(comm, monkeypatch, name):
     x = randn(1, WIDTH, device=comm.device)
     out = normfuse.rms_norm(x, quant=FORMATS[name])
+    if name == "MXFP4":  # as a compiled call has them
+        out = out._replace(scales=out.scales.view(torch.uint8))
 
     def fail(*arguments, **options):
         raise RuntimeError("no connection")

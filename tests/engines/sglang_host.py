@@ -151,15 +151,23 @@ def projections():
     return {
         "MXFP8": mxfp8(is_flashinfer_cutlass=True), "packed": mxfp8(is_deep_gemm=True),
         "NVFP4": nvfp4(), "AWQ": nvfp4(is_awq=True), "sharded": nvfp4(tp_size=2),
+        "LoRA": nvfp4(), "replaced": nvfp4(),
     }  # fmt: skip
 
 
 def formats():
-    norm, _ = start(lambda: layernorm.RMSNorm(256))
+    def build(projection, is_kept=True):
+        norm = layernorm.RMSNorm(256)
+        norm.fuse_input_quant(projection)
+        return torch.nn.ModuleList([norm, projection] if is_kept else [norm])
+
     x = torch.randn(5, 256, generator=torch.Generator().manual_seed(4)).bfloat16()
-    seen = {"y": norm(x)}
-    for name, projection in projections().items():
-        y = norm(x, None, None, projection)
+    seen = {"y": start(lambda: build(None, False))[0][0](x)}
+    for name, facts in projections().items():
+        projection = torch.nn.Module()
+        vars(projection).update(vars(facts))
+        with runtime_context.get_lora().override(enable_lora=name == "LoRA"):
+            y = start(partial(build, projection, name != "replaced"))[0][0](x)
         opted_in = getattr(projection, "_accepts_prequantized_fp4", False)
         seen[name] = type(y).__name__, tuple(y) if isinstance(y, tuple) else y, opted_in
     return seen

@@ -64,7 +64,7 @@ def test_a_projection_is_given_its_own_format(ranks):
     _, (values, scales), opted_in = seen["NVFP4"]
     assert opted_in and values.dtype == torch.uint8 and scales.shape == (128, 16)
     assert_format(Quantized(values.view(FP4), scales.flatten().view(E4M3)), seen["y"], Nvfp4(300.0))
-    for name in "AWQ", "sharded":
+    for name in "AWQ", "sharded", "LoRA", "replaced":
         assert seen[name][1].equal(seen["y"]) and not seen[name][2]
 
 

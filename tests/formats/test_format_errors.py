@@ -30,7 +30,7 @@ BAD_FORMATS = [
     (Int8(0.0), 64, "scale is 0, but must be from 2^-126 to 2^126"),
     (Nvfp4(-2.0), 64, "global_scale is -2, but must be from 2^-126 to 2^126"),
     (Nvfp4(float("nan")), 64, "global_scale is nan"),
-    (Nvfp4(None), 64, "scale must be a number"),
+    (Nvfp4(None), 64, "global_scale must be a number"),
     ("nvfp4", 64, "quant must be a normfuse.Fp8, Mx, Nvfp4 or Int8, not str"),
 ]
 

@@ -1,5 +1,6 @@
 """Every norm in every format, on every path, against the formulas."""
 
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -108,6 +109,22 @@ def test_a_slice_of_the_released_layout_keeps_the_rows_after_it(device):
     values, scales, _ = rms_norm(x, quant=Fp8())
     before = scales.clone()
     rms_norm(x[:3], quant=Fp8(), out=Quantized(values[:3], scales[:3]))
+    assert_same_bits(scales, before)
+
+
+def test_a_copy_of_an_earlier_result_is_written_itself(device):
+    x, other = randn(2, 3, 256, device=device)
+    out = pickle.loads(pickle.dumps(rms_norm(other, quant=Fp8()).scales))
+    wanted = rms_norm(x, quant=Fp8())
+    rms_norm(x, quant=Fp8(), out=Quantized(torch.empty_like(wanted.values), out))
+    assert_same_bits(out, wanted.scales)
+
+
+def test_a_slice_from_a_later_row_keeps_the_rows_before_it(device):
+    x, quant = randn(4, 256, device=device), Fp8(group_size=64)
+    values, scales, _ = rms_norm(x, quant=quant)
+    before = scales.clone()
+    rms_norm(x[1:], quant=quant, out=Quantized(values[1:], scales[1:]))
     assert_same_bits(scales, before)
 
 

@@ -41,7 +41,7 @@ def test_scaled_mm(kernel_device, rows, scale):
     assert not found[rows:].any()
 
 
-@pytest.mark.parametrize("scale", ["row", 0.06])
+@pytest.mark.parametrize("scale", ["row", 0.08])
 def test_int_mm(kernel_device, rows, scale):
     """It takes over 16 rows, so the values are written into the start of a longer buffer."""
     x, weight = inputs(rows), torch.randint(-99, 99, (OUTPUTS, WIDTH), device="cuda").char()

@@ -53,13 +53,17 @@ def _fma(x, y, z):
 _INSTRUCTIONS = {
     "ex2.approx.ftz.f32": np.exp2,
     "rcp.approx.ftz.f32": np.reciprocal,
+    "cvt.rn.satfinite.e4m3x2.f32": lambda values: _convert_float(
+        values.astype(np.float32), tl.float32, tl.float8e4nv, None
+    ),
     "cvt.rni.sat.s8.f32": lambda values: np.nan_to_num(np.rint(values).clip(-128, 127)),
 }
 
 
 def _assembly(code, constraints, arguments, dtype, is_pure, pack, **_):
     """The interpreter runs no inline assembly. These round as emulator.h's do."""
-    exact = _INSTRUCTIONS[code.split()[0]](arguments[0].handle.data.astype(np.float64))
+    (instruction,) = (run for name, run in _INSTRUCTIONS.items() if name in str(code))
+    exact = instruction(arguments[0].handle.data.astype(np.float64))
     handle = interpreter.TensorHandle(exact.astype(interpreter._get_np_dtype(dtype)), dtype)
     return tl.tensor(handle, arguments[0].type.with_element_ty(dtype))
 

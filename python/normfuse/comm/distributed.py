@@ -29,7 +29,7 @@ def _spoil(output: Tensor) -> None:
     """As a kernel quantises NaN: FP4 and INT8 have none, and leave it to their scales."""
     if output.dtype in (torch.int8, torch.float4_e2m1fn_x2):
         output.view(torch.uint8).zero_()
-    elif output.dtype in (torch.int32, torch.float8_e8m0fnu):
+    elif output.dtype in (torch.int32, torch.float8_e8m0fnu, torch.uint8):
         output.view(torch.int32 if output.itemsize == 4 else torch.int8).fill_(-1)
     else:
         output.fill_(float("nan"))

@@ -36,6 +36,11 @@ def _as_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.view(dtype)
 
 
+def _tiles(input: Tensor, block: int) -> tuple[int, int]:
+    """Of swizzled scales: down the rows, and along them."""
+    return (prod(input.shape[:-1]) + 127) // 128, (input.shape[-1] // block + 3) // 4
+
+
 def _scales_out(name: str, given: Tensor, input: Tensor, quant: Mx | Nvfp4) -> Tensor:
     dtype, block = (E8M0, 32) if isinstance(quant, Mx) else (E4M3, 16)
     is_bytes = expect_tensor(name, given).dtype == torch.uint8
@@ -43,7 +48,9 @@ def _scales_out(name: str, given: Tensor, input: Tensor, quant: Mx | Nvfp4) -> T
     if not scales.is_contiguous():
         raise ValueError(f"{name} has strides {scales.stride()}, but must be contiguous")
     if quant.swizzled:
-        return scales.view(-1)
+        count = 512 * prod(_tiles(input, block))
+        expect_shape(name, scales := scales.view(-1), [count])
+        return scales
     expect_shape(name, scales, (*input.shape[:-1], input.shape[-1] // block))
     return scales.view(prod(input.shape[:-1]), scales.shape[-1])
 
@@ -53,10 +60,11 @@ def _outputs(
     y_out: Tensor | None = None,
 ) -> Quantized:  # fmt: skip
     expect_rows("input", input)
-    if y_fp4 is None:
-        y_fp4 = input.new_empty((*input.shape[:-1], input.shape[-1] // 2), dtype=FP4)
+    shape = *input.shape[:-1], input.shape[-1] // 2
+    values = input.new_empty(shape, dtype=FP4) if y_fp4 is None else _as_dtype("y_fp4", y_fp4, FP4)
+    expect_shape("y_fp4", values, shape)
     scales = None if block_scale is None else _scales_out("block_scale", block_scale, input, quant)
-    return Quantized(_as_dtype("y_fp4", y_fp4, FP4), scales, detached(y_out))
+    return Quantized(values, scales, detached(y_out))
 
 
 def _as_returned(scales: Tensor | None, input: Tensor) -> Tensor:
@@ -131,7 +139,7 @@ def add_rmsnorm_fp4quant(
 
     assert made.scales is not None
     rows, count = prod(input.shape[:-1]), input.shape[-1] // block_size
-    row_tiles, fours = (rows + 127) // 128, (count + 3) // 4
+    row_tiles, fours = _tiles(input, block_size)
     tiles = made.scales.view(torch.uint8).view(row_tiles, fours, 32, 4, 4).transpose(1, 3)
     scales = tiles.reshape(128 * row_tiles, 4 * fours)[:rows, :count]
     if plain is None:

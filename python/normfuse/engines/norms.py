@@ -7,32 +7,13 @@ its class and its parameters, which are read on each call, as an engine may relo
 from collections.abc import Callable
 from dataclasses import dataclass
 from logging import Logger
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 import normfuse
 from normfuse.engines.collectives import Reducer
-
-Quant = normfuse.Fp8 | normfuse.Mx | normfuse.Nvfp4
-
-
-class Intake(NamedTuple):
-    """A format in which a projection takes its input, and so skips its own quantiser."""
-
-    name: str
-    quant: Quant
-    as_input: Callable[[normfuse.Quantized, Tensor], Any]  # given the norm's input too
-
-
-def as_tiles(swizzled: Tensor, count: int) -> Tensor:
-    """The engines give swizzled scales two dimensions, for `count` of them in a row."""
-    return swizzled.view(-1, (count + 3) // 4 * 4)
-
-
-def _as_input(y: Any, x: Tensor, intake: Intake | None) -> Any:
-    """The engine's own code, after a refusal, has not quantised it."""
-    return intake.as_input(y, x) if intake and isinstance(y, normfuse.Quantized) else y
+from normfuse.engines.intakes import Intake, Quant
 
 
 @dataclass(eq=False)
@@ -95,7 +76,8 @@ class Norm(Layer):
             y = self.local(x, None, quant)
         else:
             y, total = self.local(x, residual, quant)
-        y = _as_input(y, x, intake)
+        if intake and isinstance(y, normfuse.Quantized):  # not so after a refusal
+            y = intake.as_input(y, x)
         return y if residual is None else (y, total)
 
     def local(self, x: Tensor, residual: Tensor | None, quant: Quant | None = None) -> Any:

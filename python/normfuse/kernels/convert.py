@@ -9,6 +9,9 @@ import triton.language as tl
 # Adding it to a smaller number rounds that to an integer, which is then in the lowest bits.
 ROUNDER = tl.constexpr(2.0**23)
 
+_CVT_E4M3 = tl.constexpr(
+    "{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, 0f00000000, $1; cvt.u32.u16 $0, pair; }"
+)
 _CVT_E2M1 = tl.constexpr(
     "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, $2, $1; cvt.u32.u8 $0, pair; }"
 )
@@ -75,6 +78,15 @@ def to_e4m3(values: tl.tensor, S: tl.constexpr) -> tl.tensor:
         return fp8_by_arithmetic(values, False)
     else:
         return to_fp8(values, 448.0, False, S)
+
+
+@triton.jit
+def e4m3_code(values: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """For more arithmetic. ptxas 12.8 miscompiles that, given the pairs of Triton's own cast."""
+    if S.converts_fp8 and not S.amd:
+        return tl.inline_asm_elementwise(_CVT_E4M3, "=r,f", [values], tl.int32, True, 1)
+    else:
+        return to_e4m3(values, S).to(tl.int32)
 
 
 @triton.jit

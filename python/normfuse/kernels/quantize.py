@@ -4,7 +4,15 @@ import triton
 import triton.language as tl
 
 from normfuse.kernels.access import address, has, row_start
-from normfuse.kernels.convert import bits_of, float_of, to_e2m1_pairs, to_e4m3, to_fp8, to_int8
+from normfuse.kernels.convert import (
+    bits_of,
+    e4m3_code,
+    float_of,
+    to_e2m1_pairs,
+    to_e4m3,
+    to_fp8,
+    to_int8,
+)
 from normfuse.kernels.layouts import byte_at, first_scale, word_at
 from normfuse.spec import constants, flags, formats, operands
 
@@ -59,7 +67,7 @@ def mx_scale(job: tl.tuple, amax: tl.tensor) -> tl.tuple:
 @triton.jit
 def nvfp4_scale(job: tl.tuple, amax: tl.tensor, factor: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """(its e4m3 byte; what multiplies y, or 0 if the scale is 0 or NaN)"""
-    code = to_e4m3(factor * divide(float_of(amax), job.largest), S).to(tl.int32)
+    code = e4m3_code(factor * divide(float_of(amax), job.largest), S)
     is_usable = (code != 0) & (code < 0x7F)
     scale = tl.where(is_usable, float_of(code << 20) * 2.0**120, 1.0)
     return tl.where(amax > INFINITY, 0x7F, code), tl.where(is_usable, divide(factor, scale), 0.0)

@@ -58,10 +58,13 @@ def _padding_of(scales: Tensor, quant: Any, shape: tuple[int, ...]) -> Tensor | 
     if torch.compiler.is_compiling() or type(scales) is not Tensor or scales.shape != shape:
         return None
     padded: Tensor | None = getattr(scales, "_padded", None)
-    if padded is not None or (quant.group_size == 128 and not quant.packed):
+    # A copy of the tensor may have brought the attribute along.
+    if padded is not None and padded.data_ptr() == scales.data_ptr():
         return padded
+    if quant.group_size == 128 and not quant.packed:
+        return None
     rows, columns = round_up(shape[0], PADDED_ROWS), shape[1]
-    if rows == shape[0] or scales.stride() != (1, rows):
+    if rows == shape[0] or scales.stride() != (1, rows) or scales.storage_offset() % PADDED_ROWS:
         return None
     room = scales.untyped_storage().nbytes() // scales.element_size() - scales.storage_offset()
     if room < rows * columns:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
+from normfuse.runtime.expect import expect_number
 from normfuse.spec.flags import POWER_OF_TWO
 from normfuse.spec.formats import FORMAT, Format
 
@@ -120,7 +121,9 @@ class Nvfp4:
 
     def _asks(self) -> tuple[Format, Fields]:
         scale = self.global_scale
-        fields: Fields = {"global_scale" if isinstance(scale, Tensor) else "static_scale": scale}
+        fields: Fields = {"global_scale": scale}
+        if not isinstance(scale, Tensor):
+            fields = {"static_scale": expect_number("global_scale", scale)}
         return FORMAT["NVFP4"], fields | {"swizzled": True} if self.swizzled else fields
 
 

@@ -25,7 +25,7 @@ from normfuse.passes.site import Site
 
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
-BLOCKS = 32, 64, 128
+BLOCKS = 32, 64, 128  # as `Fp8` has them
 SMALLEST_AMAX = 1e-10  # as `Fp8` has it
 
 

@@ -78,6 +78,12 @@ def _check_number(name: str, scale: float) -> None:
         raise ValueError(f"{name} is {scale:g}, but must be from 2^-126 to 2^126")
 
 
+def _address(of_bytes: torch.Tensor) -> int:
+    """A fake tensor has none, but its memory will be aligned."""
+    is_real = type(of_bytes) is torch.Tensor and not of_bytes.is_meta
+    return of_bytes.data_ptr() if is_real else int(of_bytes.storage_offset())
+
+
 def _check_scales(r: Request, device: torch.device, shape: Sequence[int], name: str) -> None:
     format, group = format_of(r), scale_columns(r)
     if not group and not shape[-1]:
@@ -86,7 +92,7 @@ def _check_scales(r: Request, device: torch.device, shape: Sequence[int], name: 
     wanted = scales_shape(format, prod(shape[:-1]), count, r.swizzled, r.pad_scales)
     scales = expect_tensor(name, r.scales)
     expect(name, scales, device, [DTYPES[dtype] for dtype in format.scale_dtypes], wanted)
-    if r.swizzled and scales.numel() and (scales.stride(0) != 1 or scales.storage_offset() % 4):
+    if r.swizzled and scales.numel() and (scales.stride(0) != 1 or _address(scales) % 4):
         raise ValueError(f"{name} is swizzled, so it must be contiguous and 4-byte aligned")
 
 

@@ -53,8 +53,8 @@ MICROSCALED = NativeRecipe(
 QUANTIZED = NativeRecipe(
     "quantized", HAS.quantized, _FP8_OPTIONS | STAGE_FLAGS["quantize"] - HAS.quantized
 )
-_NOT_PERSISTENT = _SUM | flags.ROUND_SUM | HAS.out | HAS.rstd
-NORM_QUANTIZED = QUANTIZED._replace(maybe=QUANTIZED.maybe & ~_NOT_PERSISTENT)
+ADD_QUANTIZED = QUANTIZED._replace(maybe=QUANTIZED.maybe & ~(HAS.out | HAS.rstd))
+NORM_QUANTIZED = QUANTIZED._replace(maybe=ADD_QUANTIZED.maybe & ~(_SUM | flags.ROUND_SUM))
 DUAL = NativeRecipe("dual", _NORM)
 PLAIN = NativeRecipe("plain", flags.PASS_THROUGH | HAS.out, _ROUNDING)
 ROUNDED_ADD = NativeRecipe("rounded_add", _NORM | _SUM, _ROUNDING)
@@ -202,6 +202,11 @@ def _any_row(recipe: NativeRecipe) -> NativeKernel:
     return NativeKernel(recipe.name, "norm", recipe, 1, "either", releases=tuple(RELEASES))
 
 
+def _persistent(recipe: NativeRecipe, vectors: int) -> NativeKernel:
+    kernel = NativeKernel(f"persistent_{vectors}", "norm", recipe, vectors, terms=16 * vectors)
+    return kernel._replace(flat=True, takes_hint=False, persistent=True)
+
+
 # A local call takes the recipe of the first kernel that serves its flags, and then that recipe's
 # rules. A collective takes the first kernel that can serve it.
 NATIVE_KERNELS = (
@@ -234,9 +239,8 @@ NATIVE_KERNELS = (
     *(_head(ROPE, 8, vectors=2, heads=heads) for heads in (2, 4)),
     *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
     *map(_any_row, (NORM_MXFP8, MICROSCALED, QUANTIZED)),
-    NativeKernel("quantized_persistent", "norm", NORM_QUANTIZED, 4, terms=64)._replace(
-        flat=True, takes_hint=False, persistent=True
-    ),
+    _persistent(ADD_QUANTIZED, 2),
+    _persistent(NORM_QUANTIZED, 4),
     *_sums("direct_plain", PLAIN),
     *_sums("direct_add", ROUNDED_ADD, "start"),
     *_sums("direct_sandwich", _SANDWICH_SUM, "start"),

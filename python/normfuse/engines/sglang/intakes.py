@@ -8,7 +8,7 @@ from sglang.srt.layers.quantization import fp4_utils, mxfp8_input
 from torch import Tensor
 
 from normfuse import Fp8, Mx, Nvfp4, Quantized
-from normfuse.engines.norms import Intake, as_tiles
+from normfuse.engines.intakes import Intake, as_tiles
 
 
 def _static(y: Quantized, x: Tensor) -> Any:
@@ -38,14 +38,12 @@ def _global_scale(projection: Any) -> Tensor | None:
     return None if scale is None or fp4_utils.get_fp4_gemm_runner_backend().is_marlin() else scale
 
 
-def intake_of(projection: Any, is_gathered: bool = False) -> Intake | None:
-    """Tiles of scales cannot be gathered by rows, as SGLang may yet do to the result of a local
-    norm before a sharded projection. It never does once the rows are `is_gathered`."""
+def intake_of(projection: Any, is_sole_reader: bool) -> Intake | None:
+    """SGLang's own norms give static FP8, so all its code takes that. The other formats are only
+    for a projection that is known to be the result's next and only reader."""
     if (scale := _fp8_static_input_scale(projection)) is not None:
         return Intake("FP8", Fp8(scale), _static)
-    if getattr(projection, "quant_method", None) is None:
-        return None
-    if not is_gathered and getattr(projection, "tp_size", 1) > 1:
+    if not is_sole_reader or getattr(projection, "quant_method", None) is None:
         return None
     if mxfp8_input.accepts_mxfp8_swizzled_input(projection):
         return _MXFP8

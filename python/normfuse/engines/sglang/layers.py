@@ -20,7 +20,8 @@ from torch.nn import Module
 from normfuse.engines import wiring
 from normfuse.engines.attach import Report
 from normfuse.engines.collectives import Reducer
-from normfuse.engines.norms import GatedNorm, Intake, Layer, Norm, can_rotate, norm_and_rotate, ours
+from normfuse.engines.intakes import Intake
+from normfuse.engines.norms import GatedNorm, Layer, Norm, can_rotate, norm_and_rotate, ours
 from normfuse.engines.sglang.intakes import intake_of
 from normfuse.engines.wiring import class_name
 
@@ -34,11 +35,15 @@ STACKS = {f"{_MODELS}.gemma2.Gemma2Model", f"{_MODELS}.gemma3_causal.Gemma3TextM
 @dataclass(eq=False)
 class SglangNorm(Norm):
     quantizes: bool = False  # for the projection that the model has named
+    is_direct: bool = False  # that projection is the model's own still, with no adapter around it
 
     def intake(self, linear: Module | None = None, is_gathered: bool = False) -> Intake | None:
         if not self.quantizes:
             return None
-        return intake_of(self.module._quant_linear if linear is None else linear, is_gathered)
+        linear = self.module._quant_linear if linear is None else linear
+        # SGLang may yet gather a local norm's rows for a sharded projection.
+        stays = is_gathered or getattr(linear, "tp_size", 1) == 1
+        return intake_of(linear, self.is_direct and stays)
 
     def __call__(
         self, x: Tensor, residual: Tensor | None = None,
@@ -79,11 +84,21 @@ def _layer_for(log: Logger, is_deterministic: bool, module: Any) -> Layer | str:
 
 
 def take_layers(
-    model: Module, is_deterministic: bool, joins_layers: bool, log: Logger, report: Report
+    model: Module,
+    is_deterministic: bool,
+    joins_layers: bool,
+    has_lora: bool,
+    log: Logger,
+    report: Report,
 ) -> None:
     modules: list[Any] = list(model.modules())
     layers = wiring.take_norms(modules, partial(_layer_for, log, is_deterministic), report)
     wiring.add_hints(modules)
+    # A drafter may have replaced the projection that its norm names. LoRA will wrap it later.
+    own = set() if has_lora else set(modules)
+    for layer in layers:
+        if isinstance(layer, SglangNorm) and layer.quantizes:
+            layer.is_direct = layer.module._quant_linear in own
     for module in modules:
         if class_name(module) in SANDWICHES:
             wiring.join_sandwich(module.post_attention_layernorm, module.pre_feedforward_layernorm)

@@ -7,7 +7,7 @@ from typing import Any
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
 from sglang.srt.layers.layer_boundary.residual.add_norm import FUSE_ALLREDUCE_MAX_BATCH_SIZE
 from sglang.srt.layers.moe.utils import post_experts_reduction_group
-from sglang.srt.runtime_context import get_device, get_exec, get_parallel, get_spec
+from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel, get_spec
 from torch import Tensor
 
 from normfuse.engines import collectives, lost_ranks
@@ -64,7 +64,8 @@ def load_model(log: Logger, original: Callable[[Any], None], runner: Any) -> Non
         report.notes.append("left every norm: the engine is set to match a trainer's bits")
     else:
         is_deterministic = modes.enable_deterministic_inference
-        take_layers(runner.model, is_deterministic, _joins_layers(), log, report)
+        has_lora = bool(get_lora().enable_lora)
+        take_layers(runner.model, is_deterministic, _joins_layers(), has_lora, log, report)
         if not runner.is_draft_worker:
             _connect(runner, is_deterministic, log, report)
         if get_exec().graph.enable_torch_compile:

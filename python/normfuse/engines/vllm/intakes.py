@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fusion.quant_activation import (
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic, kNvfp4Dynamic
 
 from normfuse import Mx, Nvfp4, Quantized
-from normfuse.engines.norms import Intake, as_tiles
+from normfuse.engines.intakes import Intake, as_tiles
 
 
 def _activation(key: Any, y: Quantized, x: Tensor) -> Any:

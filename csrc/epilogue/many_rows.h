@@ -1,0 +1,84 @@
+// The epilogue of a persistent kernel, whose CTA takes many rows of one job in turn. They share the
+// work on the weight, and each is loaded while the one before it is finished.
+#pragma once
+
+#include "epilogue/epilogue.h"
+
+namespace normfuse {
+
+template <class R>
+class ManyRows : Epilogue<R> {
+  using T = typename R::T;
+  static constexpr int kVectors = R::kVectors;
+
+ public:
+  NORMFUSE_DEVICE ManyRows(const Job& job, typename R::Cluster& cluster)
+      : Epilogue<R>(job, cluster, 0, 0) {}
+
+  // Rows `first`, `first + step` and so on.
+  NORMFUSE_DEVICE void run(int first, int step) {
+    const int rows = this->job_.heads;
+    prefetch(first), prefetch(first + step);
+    gpu::wait_for_producers();
+    load(first);
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      this->weights_[v] = this->weight_.load_if(this->has(kHasWeight), column(v));
+    this->quantizer_.load_scale();
+    this->prepare_factors(), this->quantizer_.invert_static_scale();
+    NORMFUSE_ROLLED
+    for (int row = first; row < rows; row += step) {
+      add(row);
+      row + step < rows ? load(row + step) : gpu::release_dependents();
+      prefetch(row + 2 * step);
+      finish(row);
+    }
+  }
+
+ private:
+  NORMFUSE_DEVICE int column(int v) const { return this->cluster_.column(0, v); }
+
+  NORMFUSE_DEVICE Row<R::kFit> row_of(const View& view, int row) const {
+    return {view, 0, row, this->job_.width, T::kBytes};
+  }
+
+  // A request brings two vectors.
+  NORMFUSE_DEVICE void prefetch(int row) const {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors && row < this->job_.heads; v += 2) {
+      row_of(this->job_.x, row).prefetch(column(v));
+      if (this->has(kHasResidual)) row_of(this->job_.residual, row).prefetch(column(v));
+    }
+  }
+
+  NORMFUSE_DEVICE void load(int row) {
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      x_[v] = row_of(this->job_.x, row).load(column(v));
+      residual_[v] = this->has(kHasResidual) ? row_of(this->job_.residual, row).load(column(v))
+                                             : negative_zeros(T::kBytes);
+    }
+  }
+
+  NORMFUSE_DEVICE void add(int row) {
+    this->residual_out_ = row_of(this->job_.residual_out, row);
+    NORMFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      this->u_[v] = this->stage_add(unpack<T>(x_[v]), residual_[v], {}, column(v), true);
+  }
+
+  NORMFUSE_DEVICE void finish(int row) {
+    this->quantizer_.move_to(0, row, column(0));
+    this->write_padding();
+    this->find_rstd(this->u_, 0, 1, this->job_.eps, this->rstd_value_, false, [] {});
+    Floats y[kVectors];
+    this->find_results(0, y);
+    if (this->has(kScalePerRow)) this->find_row_scale(amax_bits(y));
+    this->quantizer_.stage_quantize(column(0), y);
+    this->finish_row();
+  }
+
+  Packed x_[kVectors] = {}, residual_[kVectors] = {};
+};
+
+}  // namespace normfuse
