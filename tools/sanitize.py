@@ -54,7 +54,7 @@ def local_norms() -> None:
 
 def formats() -> None:
     """Each layout's last tile is partly padding, in its rows and in its columns."""
-    for rows, width in (3, 192), (2, 4096), (200, 1024), (2, 20480):
+    for rows, width in (3, 192), (2, 4096), (200, 1024), (530, 4096), (2, 20480):
         x, other, weight = random(rows, width), random(rows, width), random(width)
         unaligned = random(rows, width + 1)[:, 1:]
         for quant in EVERY_FORMAT:

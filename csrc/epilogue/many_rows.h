@@ -25,6 +25,7 @@ class ManyRows : Epilogue<R> {
     for (int v = 0; v < kVectors; ++v)
       this->weights_[v] = this->weight_.load_if(this->has(kHasWeight), column(v));
     this->quantizer_.load_scale();
+    pad(first, step);
     this->prepare_factors(), this->quantizer_.invert_static_scale();
     NORMFUSE_ROLLED
     for (int row = first; row < rows; row += step) {
@@ -42,12 +43,23 @@ class ManyRows : Epilogue<R> {
     return {view, 0, row, this->job_.width, T::kBytes};
   }
 
-  // A request brings two vectors.
   NORMFUSE_DEVICE void prefetch(int row) const {
-    NORMFUSE_UNROLL
-    for (int v = 0; v < kVectors && row < this->job_.heads; v += 2) {
-      row_of(this->job_.x, row).prefetch(column(v));
-      if (this->has(kHasResidual)) row_of(this->job_.residual, row).prefetch(column(v));
+    if (gpu::thread() || row >= this->job_.heads) return;
+    const int bytes = this->job_.width * T::kBytes;
+    gpu::prefetch_span(row_of(this->job_.x, row).at(0), bytes);
+    if (this->has(kHasResidual)) gpu::prefetch_span(row_of(this->job_.residual, row).at(0), bytes);
+  }
+
+  // Before the main loop, to keep that short. Unless every row has some, only the last rows have.
+  NORMFUSE_DEVICE void pad(int first, int step) {
+    const int rows = this->job_.heads;
+    const int start = this->job_.row_scales % 4 ? 0 : rows - kSwizzleRows;
+    if (!this->has(kHasSwizzled | kPackedScales | kHasPadScales | kHasPadValues)) return;
+    NORMFUSE_ROLLED
+    for (int row = first; row < rows; row += step) {
+      if (row < start) continue;
+      this->quantizer_.move_to(0, row, column(0));
+      this->write_padding();
     }
   }
 
@@ -69,7 +81,6 @@ class ManyRows : Epilogue<R> {
 
   NORMFUSE_DEVICE void finish(int row) {
     this->quantizer_.move_to(0, row, column(0));
-    this->write_padding();
     this->find_rstd(this->u_, 0, 1, this->job_.eps, this->rstd_value_, false, [] {});
     Floats y[kVectors];
     this->find_results(0, y);

@@ -105,10 +105,8 @@ class Quantizer {
     };
     if (has(kFp4)) {
       store_fp4(column / 2, y, inverses);
-    } else if (kRun > 2 && has(kInt8) && has(kScalePerRow)) {  // where each instruction shows
-      convert([&](const Floats& f, float by) { return to_int8(quotients<false>(f, by)); });
     } else if (has(kInt8)) {
-      convert([&](const Floats& f, float by) { return to_int8(quotients<true>(f, by)); });
+      convert([&](const Floats& f, float by) { return to_int8(quotients(f, by)); });
     } else if (has(kFp8E5m2)) {
       convert([&](Floats f, float by) { return f *= by, to_fp8<true>(f, job_.largest); });
     } else if (gpu::kFnuz && has(kMxScales)) {
@@ -131,6 +129,7 @@ class Quantizer {
   NORMFUSE_DEVICE int scale_shift() const {
     if (!R::may_have(kMxScales | kFp4 | kHasScaleGroup)) return __builtin_ctz(kScaleBlock);
     if (R::always_has(kMxScales)) return __builtin_ctz(kMxBlock);
+    if (R::always_has(kFp4) && !R::may_have(kMxScales)) return __builtin_ctz(kNvfp4Block);
     return job_.scale_shift;
   }
 
@@ -210,12 +209,11 @@ class Quantizer {
   }
 
   // y / scale as a division rounds it, within INT8's range: there ties are common.
-  template <bool kMayOverflow>
   NORMFUSE_DEVICE Floats quotients(Floats y, float inverse) const {
     NORMFUSE_UNROLL
     for (int i = 0; i < kVector; ++i) {
       float near = y.at[i] * inverse;
-      if (kMayOverflow) near = gpu::min(gpu::max(near, -256.0f), 256.0f);
+      if (!R::always_has(kScalePerRow)) near = gpu::min(gpu::max(near, -256.0f), 256.0f);
       y.at[i] = gpu::fma(gpu::fma(near, -scale_, y.at[i]), inverse, near);
     }
     return y;

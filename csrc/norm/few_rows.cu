@@ -86,7 +86,7 @@ template <class R>
 NORMFUSE_DEVICE void persistent_norm(const Jobs<1>& p) {
   const Job job = expand(p.job[0]);
   typename R::Cluster cluster;
-  cluster.open(R::kReducesAgain);
+  cluster.open(/*reduces_again=*/true);
   ManyRows<R>(job, cluster).run(gpu::block_x(), p.job[0].ctas);
 }
 

@@ -235,6 +235,11 @@ NORMFUSE_DEVICE void release_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 
+// One thread asks for them all. Both are multiples of 16.
+NORMFUSE_DEVICE void prefetch_span(const void* at, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+}
+
 NORMFUSE_DEVICE int cluster_blocks() { return __clusterSizeInBlocks(); }
 NORMFUSE_DEVICE int cluster_rank() { return __clusterRelativeBlockRank(); }
 NORMFUSE_DEVICE int cluster_x() { return __clusterIdx().x; }

@@ -5,6 +5,7 @@ namespace normfuse::gpu {
 
 NORMFUSE_DEVICE void wait_for_producers() {}
 NORMFUSE_DEVICE void release_dependents() {}
+NORMFUSE_DEVICE void prefetch_span(const void*, int) {}
 
 NORMFUSE_DEVICE int cluster_blocks() { return 1; }
 NORMFUSE_DEVICE int cluster_rank() { return 0; }

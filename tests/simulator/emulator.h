@@ -171,6 +171,7 @@ T* aligned(const void* at) {
 
 inline Quad load(const void* at) { return *aligned<Quad>(at); }
 inline void prefetch(const void*) {}
+inline void prefetch_span(const void*, int) {}
 inline void prefetch_line(const void* at) { emulator::note_fetched(at); }
 inline void pin(uint32_t bits) {
   if (bits >> 31) __builtin_trap();

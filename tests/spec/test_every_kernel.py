@@ -33,7 +33,8 @@ from oracle import assert_norm, assert_quantized, assert_same_bits, norm, randn
 ROWS = 3
 QUANT = Fp8("row", keep_unquantized=True)
 NVFP4 = Nvfp4(300.0, keep_unquantized=True)
-LOCAL = [kernel for kernel in NATIVE_KERNELS if kernel.module == "few_rows"]
+# formats/test_persistent.py has the others.
+LOCAL = [k for k in NATIVE_KERNELS if k.module == "few_rows" and not k.persistent]
 FUSED = [variant for variant in VARIANTS if set(variant.stages) & set(FUSIONS)]
 PLAIN = [variant for variant in VARIANTS if variant not in FUSED]
 

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from normfuse.spec import flags
 from normfuse.spec.constants import VECTOR
-from normfuse.spec.formats import FLOATS, FORMAT, HALVES
+from normfuse.spec.formats import COMPUTED_SCALE_FLAGS, FLOATS, FORMAT, HALVES
 from normfuse.spec.operands import HAS, IS_FP32, IS_INT64, STAGE_FLAGS
 from normfuse.spec.stages import FAMILIES, FUSIONS, OPTIONAL
 
@@ -53,8 +53,6 @@ MICROSCALED = NativeRecipe(
 QUANTIZED = NativeRecipe(
     "quantized", HAS.quantized, _FP8_OPTIONS | STAGE_FLAGS["quantize"] - HAS.quantized
 )
-ADD_QUANTIZED = QUANTIZED._replace(maybe=QUANTIZED.maybe & ~(HAS.out | HAS.rstd))
-NORM_QUANTIZED = QUANTIZED._replace(maybe=ADD_QUANTIZED.maybe & ~(_SUM | flags.ROUND_SUM))
 DUAL = NativeRecipe("dual", _NORM)
 PLAIN = NativeRecipe("plain", flags.PASS_THROUGH | HAS.out, _ROUNDING)
 ROUNDED_ADD = NativeRecipe("rounded_add", _NORM | _SUM, _ROUNDING)
@@ -202,10 +200,32 @@ def _any_row(recipe: NativeRecipe) -> NativeKernel:
     return NativeKernel(recipe.name, "norm", recipe, 1, "either", releases=tuple(RELEASES))
 
 
-def _persistent(recipe: NativeRecipe, vectors: int) -> NativeKernel:
-    kernel = NativeKernel(f"persistent_{vectors}", "norm", recipe, vectors, terms=16 * vectors)
+def _persistent(name: str, always: int, maybe: int = 0) -> NativeKernel:
+    """One for each format, as a branch round another's code would stall its few warps."""
+    always |= HAS.weight | HAS.quantized | (HAS.scales if always & COMPUTED_SCALE_FLAGS else 0)
+    recipe = QUANTIZED._replace(always=always, maybe=maybe | flags.ROUND_BEFORE_WEIGHT)
+    vectors = 2 if always & HAS.residual else 4
+    kernel = NativeKernel(f"persistent_{name}", "norm", recipe, vectors, terms=16 * vectors)
     return kernel._replace(flat=True, takes_hint=False, persistent=True)
 
+
+_FP8_SCALES = flags.POWER_OF_TWO | HAS.amax_limit | HAS.pad_scales | HAS.pad_values
+_FP4_SCALES = HAS.swizzled | HAS.global_scale
+_PERSISTENT = (
+    _persistent("static", FORMAT["static"].flag, HAS.scales | HAS.pad_values),
+    _persistent("row", FORMAT["row"].flag, _FP8_SCALES),
+    _persistent("block", FORMAT["block"].flag, _FP8_SCALES | HAS.scale_group),
+    _persistent("packed", FORMAT["packed"].flag, _FP8_SCALES | HAS.scale_group),
+    _persistent("mxfp8", FORMAT["MXFP8"].flag, HAS.swizzled),
+    _persistent("mxfp4", FORMAT["MXFP4"].flag, HAS.swizzled),
+    _persistent("nvfp4", FORMAT["NVFP4"].flag, _FP4_SCALES),
+    _persistent("static_int8", FORMAT["static INT8"].flag, HAS.scales),
+    _persistent("row_int8", FORMAT["INT8 row"].flag),
+    # With a residual, Triton keeps up with the memory in the other formats.
+    _persistent(
+        "add_fp4", _SUM | FORMAT["NVFP4"].flag, _FP4_SCALES | flags.MX_SCALES | flags.ROUND_SUM
+    ),
+)
 
 # A local call takes the recipe of the first kernel that serves its flags, and then that recipe's
 # rules. A collective takes the first kernel that can serve it.
@@ -239,8 +259,7 @@ NATIVE_KERNELS = (
     *(_head(ROPE, 8, vectors=2, heads=heads) for heads in (2, 4)),
     *(_head(ROTATE_BACK, lanes, heads=4) for lanes in (16, 32)),
     *map(_any_row, (NORM_MXFP8, MICROSCALED, QUANTIZED)),
-    _persistent(ADD_QUANTIZED, 2),
-    _persistent(NORM_QUANTIZED, 4),
+    *_PERSISTENT,
     *_sums("direct_plain", PLAIN),
     *_sums("direct_add", ROUNDED_ADD, "start"),
     *_sums("direct_sandwich", _SANDWICH_SUM, "start"),

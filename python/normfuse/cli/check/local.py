@@ -1,6 +1,7 @@
 """The checks of one GPU's own kernels. Each raises Mismatch, or returns what it covered."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -78,6 +79,10 @@ def formats(machine: Machine) -> str:
         for turn, (dtype, width) in enumerate(_kinds(machine))
         for quant in (() if width % 128 else EVERY_FORMAT)
     ]
+    # With this many rows and no y, a kernel's CTAs take several each.
+    many, dtype = (machine.row_counts(1024)[-1], 1024), machine.sizes.dtypes[0]
+    quants = (replace(quant, keep_unquantized=False) for quant in EVERY_FORMAT[:4])
+    cases += [draw(machine, many, dtype, quant=quant) for quant in quants]
     for case in cases:
         case.verify(*case.run())
     return f"{len(cases)} norms in MX, NVFP4, packed FP8 and INT8 against fp64"
