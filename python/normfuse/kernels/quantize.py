@@ -177,16 +177,17 @@ def stage_quantize(
 ) -> None:
     """Quantise the columns from `start` on, by each row's `scale` or by those of their groups."""
     BLOCK: tl.constexpr = constants.NVFP4_BLOCK if S.any_format else constants.SCALE_BLOCK
+    blocks = tl.reshape(y, S.rows, S.columns // BLOCK, BLOCK)
     if has(job, flags.SCALE_PER_BLOCK):
-        blocks = tl.reshape(y, S.rows, S.columns // BLOCK, BLOCK)
         firsts = start + tl.arange(0, S.columns // BLOCK)[None, :] * BLOCK
         inverse = block_inverses(job, blocks, scale, place, firsts, live, S)[:, :, None]
         blocks *= inverse
         if S.any_format:  # FP4 has no NaN
             blocks = tl.where(has(job, flags.FP4) & ~(inverse > 0), 0.0, blocks)
-        scaled = tl.reshape(blocks, S.rows, S.columns)
     else:
-        scaled = y * reciprocal(scale)
+        blocks *= reciprocal(scale)[:, :, None]
+    # For AMD, Triton 3.6 fails to compile this reshape inside a branch.
+    scaled = tl.reshape(blocks, S.rows, S.columns)
 
     columns = start + tl.arange(0, S.columns)[None, :]
     target, mask = address(job.quantized, place, columns, S), live & (columns < job.width)
