@@ -46,7 +46,9 @@ def test_many_rows(use_backend, name, quant):
 
     def run(kernel):
         total = residual.clone() if adds else None
-        request = Request(total, weight, flags=flags.ROUND_BEFORE_WEIGHT * (turn % 3 == 0), **options)
+        request = Request(
+            total, weight, flags=flags.ROUND_BEFORE_WEIGHT * (turn % 3 == 0), **options
+        )
         request, result = with_out(request, x, x.shape, quant, None, total)
         for part in request.values, request.scales:
             if part is not None:

@@ -90,6 +90,7 @@ def plot(results: Sequence[Result], device: str, path: Path) -> None:
     if not results:
         raise ValueError("there are no results to plot")
     cases = [result for result in results if result.group == results[0].group]
+    shapes = [case.label for case in cases]
     figure = Figure(figsize=(9, 3.8), dpi=110, layout="constrained")
     axes = figure.subplots()
     styles = {
@@ -99,9 +100,8 @@ def plot(results: Sequence[Result], device: str, path: Path) -> None:
     }
     for name, marker in zip(_contenders(cases), "os^vDP.X*", strict=False):
         times = [case.times.get(name, float("nan")) for case in cases]
-        axes.plot(
-            [case.label for case in cases], times, marker=marker, label=name, **styles.get(name, {})
-        )  # type: ignore[arg-type]
+        label = f"{OURS} with {HINTED}" if name == HINTED else name
+        axes.plot(shapes, times, marker=marker, label=label, **styles.get(name, {}))  # type: ignore[arg-type]
     axes.set(
         title=f"{cases[0].suite}, {cases[0].group}: {device}",
         ylabel="microseconds (lower is better)",

@@ -10,7 +10,7 @@ from torch import Tensor
 
 EPS = 1e-6
 FP32_NOISE = 32 * 2.0**-24  # the most that fp32 arithmetic loses, relative to its terms
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their bytes
 
 
 class Mismatch(Exception):
@@ -50,9 +50,9 @@ def expect_rounded(what: str, found: Tensor, exact: Exact) -> None:
 
 
 def expect_same_bits(what: str, found: Tensor, wanted: Tensor) -> None:
-    integers = _INTEGERS[found.element_size()]
+    integers = INTEGERS[found.itemsize]
     if found.dtype == torch.float4_e2m1fn_x2:  # which torch cannot show as numbers
-        found, wanted = found.view(integers), wanted.view(integers)
+        found, wanted = found.view(torch.uint8), wanted.view(torch.uint8)
     _expect_none(what, found.view(integers) != wanted.view(integers), found, wanted)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from normfuse import Fp8
 from normfuse.cli.check.cases import ROWS, Case, Results, draw, draw_fused, expect_same_results
+from normfuse.cli.check.exact import INTEGERS
 from normfuse.cli.check.formats import EVERY_FORMAT
 from normfuse.cli.check.machine import Machine, NotApplicable
 from normfuse.cli.check.world import NotRun
@@ -29,7 +30,6 @@ from normfuse.spec.operands import FORWARD, HAS, IS_FP32, STAGE_FLAGS
 from normfuse.spec.stages import FAMILIES, FUSIONS
 from normfuse.spec.variants import VARIANTS, Variant
 
-INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 CLUSTERS = 1, 2, 4, MAX_CLUSTER
 TRITON = "kernel", rules.TRITON
 FUSION_FLAGS = sum(STAGE_FLAGS[stage] for stage in FUSIONS)
