@@ -135,6 +135,8 @@ def writers_arguments(name, device):
     out, _, y, x, residual, weight = arguments = block_quant_arguments(device)
     out.zero_()
     scale = torch.tensor([0.01], device=device)
+    codes = torch.zeros(5, 192, dtype=torch.uint8, device=device).view(torch.float4_e2m1fn_x2)
+    block_scales = torch.zeros(5, 24, device=device).to(torch.float8_e4m3fn)
     return {
         "rmsnorm": (x, weight, 0.1, y),
         "gemma_rmsnorm": (x, weight, 0.1, y),
@@ -143,6 +145,8 @@ def writers_arguments(name, device):
         "rmsnorm_quant": (out, x, weight, scale),
         "fused_add_rmsnorm_quant": (out, x, residual, weight, scale),
         "fused_add_rmsnorm_fp8_block_quant": arguments,
+        "rmsnorm_fp4quant": (x, weight, codes, block_scales),
+        "add_rmsnorm_fp4quant": (x, residual, weight, codes, block_scales),
         "fused_parallel": (x, weight, y, residual, weight, residual),
     }[name]
 
@@ -163,7 +167,10 @@ def check_parameters(name, function, device, is_chosen):
         for each in writers_arguments(name, device)
     ]
     result = function(*given)
-    assert result is (None if WRITERS[name](*plain) is None else given[-1])
+    if isinstance(returned := WRITERS[name](*plain), tuple):
+        assert result[0] is given[-2] and result[1] is given[-1]
+    else:
+        assert result is (None if returned is None else given[-1])
     for found, expected in zip(given, plain, strict=True):
         if torch.is_tensor(found):
             assert_same_bits(found, expected)

@@ -33,7 +33,7 @@ def _format(
 def _as_dtype(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """FlashInfer also takes each of these as plain bytes."""
     expect_dtype(name, expect_tensor(name, tensor).dtype, [dtype, torch.uint8])
-    return tensor if tensor.dtype == dtype else tensor.view(dtype)
+    return detached(tensor) if tensor.dtype == dtype else tensor.view(dtype)
 
 
 def _tiles(input: Tensor, block: int) -> tuple[int, int]:
