@@ -56,21 +56,28 @@ def fused_products(code):
 
     It asks only for those by a parameter: the multiplier, and 1 / width. Division's own multiply by
     what came from a reciprocal. A square's two factors are often in different registers, so this
-    follows where each register's value came from.
+    follows where each register's value came from. INT8 corrects a quotient q by a pair of them,
+    q + (y - q * scale) * inverse.
     """
-    parameters, quotients, found = set(), set(), []
-    for name, written, sources, text in code:
+    parameters, quotients, remainders, found = set(), set(), {}, {}
+    for at, (name, written, sources, text) in enumerate(code):
         is_parameter = [source is None or source in parameters for source in sources]
         divides = bool(FUSED.match(name) or MULTIPLY.match(name)) and quotients & {*sources[:2]}
         if FUSED.match(name) and not divides and not any(is_parameter[:2]):
-            found.append(text)
+            found[at] = text
+        for factor in sources[:2] if name == "FFMA" else ():
+            first, its_factors = remainders.get(factor, (None, ()))
+            if sources[2] is not None and sources[2] in its_factors:
+                found.pop(first, None), found.pop(at, None)
+        for register in written:
+            remainders[register] = at, sources[:2] if name == "FFMA" else ()
         parameters.difference_update(written)
         quotients.difference_update(written)
         if COPY.match(name) and all(is_parameter):
             parameters.update(written)
         if RECIPROCAL.match(name) or divides:
             quotients.update(written)
-    return found
+    return list(found.values())
 
 
 # FP8 from 16 bits; a float truncated; or a product rounded to 16 bits, and not to fp32 first.
