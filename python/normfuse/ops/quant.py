@@ -58,7 +58,7 @@ class Fp8:
 
     def _asks(self) -> tuple[Format, Fields]:
         scale = self.scale
-        kind = scale if isinstance(scale, str) else "static"
+        kind: str = scale if isinstance(scale, str) else "static"
         if isinstance(scale, str) and scale not in ("block", "row"):
             raise ValueError(
                 f'scale is "{scale}", but must be "block", "row", a number or a tensor'

@@ -177,7 +177,8 @@ def make_job(x: Tensor, r: Request, launch: Launch) -> jobs.Job:
     width = r.group_size or max(x.shape[-1], 1)
     element = formats.DTYPE["e5m2" if r.values is None else DTYPE_NAMES[r.values.dtype]]
     options = job_flags(r) | (0 if r.values is None else element.flag)
-    fields = _fields(FORWARD, r, width, options, launch) | {"largest": element.largest}
+    fields = _fields(FORWARD, r, width, options, launch)
+    fields["largest"] = element.largest
     fields |= _looked_up(x, r)
     if r.post_weight is not None:
         fields["post_offset"] = float(r.weight_offset)
