@@ -83,7 +83,7 @@ PYTHON_CASES = [
     (lambda x, r, w, y: rms_norm(x.to_sparse()), TypeError, "x is sparse or nested, but must be a dense tensor"),
     (lambda x, r, w, y: add_rms_norm(x.float().to_sparse_csr(), r), TypeError, "x is sparse or nested, but must be a dense tensor"),
     (lambda x, r, w, y: rms_norm(x, w.to("meta"), out=y), ValueError, "weight is on meta, but must be on {device}"),
-    (lambda x, r, w, y: rms_norm_fp8(x, quant="row"), TypeError, "quant must be a normfuse.Fp8, not str"),
+    (lambda x, r, w, y: rms_norm_fp8(x, quant="row"), TypeError, "quant must be a normfuse.Fp8, Mx, Nvfp4 or Int8, not str"),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8("tile")), ValueError, 'scale is "tile", but must be "block", "row", a number or a tensor'),
     (lambda x, r, w, y: rms_norm_fp8(x, quant=Fp8(e5m2=True)), ValueError, 'e5m2 needs a static scale, but scale is "block"'),
     (lambda x, r, w, y: rms_norm_fp8(x, out=y), TypeError, "out must be a normfuse.Quantized, not Tensor"),

@@ -1,5 +1,8 @@
 """The quantised formats in every fused collective."""
 
+from functools import partial
+from itertools import chain
+
 import pytest
 import torch
 
@@ -20,21 +23,29 @@ def check_each_call(run, quant, counts, device, width=WIDTH):
     parts = x[0][:, :160], weight[:160], x[0][:, 160:256], weight[:96]
     first, second = normfuse.dual_rms_norm(*parts)
 
-    def step(comm, rank):
-        options = {"quant": quant, "counts": counts}
-        reduce = comm.all_reduce_rms_norm
-        return (
-            reduce(x[rank], residual, weight, quant=quant)[0],
-            reduce(x[rank], own[rank], weight, sharded_residual=True, **options)[0],
-            comm.reduce_scatter_rms_norm(x[rank], own[rank], weight, **options)[0],
-            *comm.all_gather_dual_rms_norm(gathered[rank], *parts[1::2], quant2=quant, **options)[
-                1:
-            ],
-        )
-
-    for rank, results in enumerate(run(step)):
-        for result, rows in zip(results, (y, y, y.split(counts)[rank], first, second), strict=True):
+    options = {"quant": quant, "counts": counts}
+    # One call at a time, or a rank that ran ahead would spin while its peer compiled a kernel.
+    steps = [
+        lambda comm, rank: comm.all_reduce_rms_norm(x[rank], residual, weight, quant=quant)[:1],
+        lambda comm, rank: comm.all_reduce_rms_norm(
+            x[rank], own[rank], weight, sharded_residual=True, **options
+        )[:1],
+        lambda comm, rank: comm.reduce_scatter_rms_norm(x[rank], own[rank], weight, **options)[:1],
+        lambda comm, rank: comm.all_gather_dual_rms_norm(
+            gathered[rank], *parts[1::2], quant2=quant, **options
+        )[1:],
+    ]
+    for rank, calls in enumerate(zip(*map(run, steps), strict=True)):
+        wanted = y, y, y.split(counts)[rank], first, second
+        for result, rows in zip(chain(*calls), wanted, strict=True):
             assert_format(result, rows, quant)
+
+
+def run_and_check(ranks, step):
+    """So that a timeout is named, and not taken for wrong bits."""
+    results = ranks.run(step)
+    ranks.check()
+    return results
 
 
 @pytest.fixture
@@ -53,8 +64,7 @@ def leftovers(monkeypatch):
 @one_of_each
 def test_on_the_kernels(make_ranks, push_limit, leftovers, name):
     ranks = make_ranks(RANKS, max_tokens=ROWS, hidden=WIDTH, push_limit=push_limit)
-    check_each_call(lambda step: ranks.run(step, threads=True), FORMATS[name], COUNTS, ranks.device)
-    ranks.check()
+    check_each_call(partial(run_and_check, ranks), FORMATS[name], COUNTS, ranks.device)
 
 
 @pytest.mark.parametrize("transport", ["native"])
@@ -62,9 +72,7 @@ def test_on_the_kernels(make_ranks, push_limit, leftovers, name):
 @pytest.mark.parametrize(("width", "max_sms"), [(WIDTH, 1), (4128, 2**31 - 1)])
 def test_streamed_and_clustered(make_ranks, leftovers, name, width, max_sms):
     ranks = make_ranks(RANKS, max_tokens=ROWS, hidden=width, max_sms=max_sms)
-    run, quant = lambda step: ranks.run(step, threads=True), FORMATS[name]
-    check_each_call(run, quant, COUNTS, ranks.device, width)
-    ranks.check()
+    check_each_call(partial(run_and_check, ranks), FORMATS[name], COUNTS, ranks.device, width)
 
 
 @pytest.fixture

@@ -48,6 +48,7 @@ def amd(listing):
 FUSED = re.compile(r"FFMA|v_(pk_)?(fma|fmac|fmaak|mac|mad)_(f32|mix)|v_dot")
 MULTIPLY = re.compile(r"FMUL|v_(pk_)?mul_f32")
 RECIPROCAL = re.compile(r"MUFU\.RCP|v_rcp_")
+E2M1_LINE = re.compile(r", 83886(08|12)$")  # its product, by 2 or 0.5, is exact
 COPY = re.compile(r"LDC|MOV|IMAD\.(MOV|U32)|F?SEL|v_(pk_)?mov_|v_cndmask")
 
 
@@ -63,7 +64,8 @@ def fused_products(code):
     for at, (name, written, sources, text) in enumerate(code):
         is_parameter = [source is None or source in parameters for source in sources]
         divides = bool(FUSED.match(name) or MULTIPLY.match(name)) and quotients & {*sources[:2]}
-        if FUSED.match(name) and not divides and not any(is_parameter[:2]):
+        is_asked_for = divides or any(is_parameter[:2]) or E2M1_LINE.search(text)
+        if FUSED.match(name) and not is_asked_for:
             found[at] = text
         for factor in sources[:2] if name == "FFMA" else ():
             first, its_factors = remainders.get(factor, (None, ()))
