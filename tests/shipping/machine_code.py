@@ -67,12 +67,13 @@ def fused_products(code):
         is_asked_for = divides or any(is_parameter[:2]) or E2M1_LINE.search(text)
         if FUSED.match(name) and not is_asked_for:
             found[at] = text
-        for factor in sources[:2] if name == "FFMA" else ():
+        factors = [s for s in sources[:2] if s is not None] if FUSED.match(name) else []
+        for factor in factors:
             first, its_factors = remainders.get(factor, (None, ()))
-            if sources[2] is not None and sources[2] in its_factors:
+            if (written[0] if "fmac" in name else sources[2]) in its_factors:
                 found.pop(first, None), found.pop(at, None)
-        for register in written:
-            remainders[register] = at, sources[:2] if name == "FFMA" else ()
+        for half, register in enumerate(written):  # AMD's may work on pairs of registers
+            remainders[register] = at, [factor + half for factor in factors]
         parameters.difference_update(written)
         quotients.difference_update(written)
         if COPY.match(name) and all(is_parameter):

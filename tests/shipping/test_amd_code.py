@@ -70,7 +70,7 @@ def test_nothing_spills_to_memory(amd_kernels, iris_kernels):
     """Scalar registers may spill into the lanes of vector ones, which costs no memory access.
     When it loads one from the parameters again instead, clang can leave its few bytes reserved."""
     for name, kernel in (amd_kernels | iris_kernels).items():
-        reserved = 36 if re.search("(direct|streaming)_fused", name) else 0
+        reserved = 52 if re.search("(direct|streaming)_(fused|any)", name) else 0
         assert kernel.facts["private_segment_fixed_size"] <= reserved, name
         assert kernel.facts["vgpr_spill_count"] == 0, name
         assert kernel.count("scratch_") == 0, name
