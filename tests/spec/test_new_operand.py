@@ -13,12 +13,15 @@ import torch
 ROOT = Path(__file__).parents[2]
 PATCH = re.search(r"```diff\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)[1]
 
-# Other kinds of row, with no arithmetic, for the checks and the jobs.
+# Other kinds of row, with no arithmetic, for the checks and the jobs. The collective's operator
+# has no room for them all.
 MORE_ROWS = """
     Tensor("per_row", "per_row", dtypes=FP32, stage="shift", bit=61),
     Scalar("cap", 0.0, domain="not_negative", stage="shift", bit=60),
-    Tensor("bias", "columns", like="x", dtypes=FP32, stage="shift", bit=59, fp32_bit=58),
-    Tensor("copy", "rows", like="x", stage="round", written=True, bit=57),"""
+    Tensor("bias", "columns", like="x", dtypes=FP32, stage="shift", bit=59, fp32_bit=58,
+           refused_by=("collective",)),
+    Tensor("copy", "rows", like="x", stage="round", written=True, bit=57,
+           refused_by=("collective",)),"""
 
 # An editable install would find the package in this tree, and not in the copy.
 PYTEST = """
