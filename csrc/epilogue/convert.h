@@ -41,14 +41,8 @@ NORMFUSE_DEVICE Packed to_fp8(const Floats& f, float largest) {
   return bytes;
 }
 
-// A NaN gives any code.
-NORMFUSE_DEVICE uint32_t to_e2m1(const Floats& f) {
+NORMFUSE_DEVICE uint32_t e2m1_by_arithmetic(const Floats& f) {
   uint32_t codes = 0, signs = 0;
-  if constexpr (gpu::kConvertsFp4) {
-    NORMFUSE_UNROLL
-    for (int i = 0; i < kVector; i += 2) codes |= gpu::pack_fp4(f.at[i], f.at[i + 1]) << 4 * i;
-    return codes;
-  }
   // A code is a concave function of the magnitude, so it is the least of three lines and 7.
   NORMFUSE_UNROLL
   for (int i = kVector - 1; i >= 0; --i) {
@@ -62,6 +56,18 @@ NORMFUSE_DEVICE uint32_t to_e2m1(const Floats& f) {
     signs = signs << 4 | gpu::as_bits(f.at[i]) >> 28;
   }
   return (codes - gpu::as_bits(kRounder) * 0x11111111) | (signs & 0x88888888);
+}
+
+// A NaN gives any code.
+NORMFUSE_DEVICE uint32_t to_e2m1(const Floats& f) {
+  if constexpr (gpu::kConvertsFp4) {
+    uint32_t codes = 0;
+    NORMFUSE_UNROLL
+    for (int i = 0; i < kVector; i += 2) codes |= gpu::pack_fp4(f.at[i], f.at[i + 1]) << 4 * i;
+    return codes;
+  } else {
+    return e2m1_by_arithmetic(f);
+  }
 }
 
 // A NaN gives 0.
