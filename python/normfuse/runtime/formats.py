@@ -41,6 +41,11 @@ def scale_columns(r: Request) -> int:
     return r.scale_group or (*format_of(r).groups, 0)[0]
 
 
+def scales_in_row(r: Request, width: int) -> int:
+    group = scale_columns(r)
+    return width // group if group else 1
+
+
 def scale_spans_groups(r: Request, width: int) -> bool:
     """Then no kernel can both normalise and quantise: `out` is written, and quantised after."""
     if not r.group_size or r.group_size >= width or not computes_scales(r):
@@ -85,10 +90,10 @@ def _address(of_bytes: torch.Tensor) -> int:
 
 
 def _check_scales(r: Request, device: torch.device, shape: Sequence[int], name: str) -> None:
-    format, group = format_of(r), scale_columns(r)
-    if not group and not shape[-1]:
+    format = format_of(r)
+    if not shape[-1] and not scale_columns(r):
         raise ValueError(f"{format.name} scales need at least one column, but the width is 0")
-    count = shape[-1] // group if group else 1
+    count = scales_in_row(r, shape[-1])
     wanted = scales_shape(format, prod(shape[:-1]), count, r.swizzled, r.pad_scales)
     scales = expect_tensor(name, r.scales)
     expect(name, scales, device, [DTYPES[dtype] for dtype in format.scale_dtypes], wanted)
@@ -127,7 +132,7 @@ def job_fields(r: Request, shape: Sequence[int]) -> dict[str, Any]:
     return {
         "static_scale": 1.0 if has_tensor else float(r.static_scale),
         "least_scale": float(format.least_scale or r.least_scale),
-        "row_scales": shape[-1] // group if group else 1,
+        "row_scales": scales_in_row(r, shape[-1]),
         "scale_shift": max(group.bit_length() - 1, 0),
         "all_rows": prod(shape[:-1]),
         "values_stride": r.values.stride(0) if r.pad_values else 0,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from normfuse.runtime.devices import DTYPE_NAMES
-from normfuse.runtime.formats import job_fields
+from normfuse.runtime.formats import job_fields, scales_in_row
 from normfuse.runtime.operands import given
 from normfuse.runtime.request import (
     Backward,
@@ -115,7 +115,7 @@ def followers(table: Table, source: Tensor, r: Any) -> dict[str, Tensor]:
         views[row.field] = tensor
     if table is FORWARD and (computes_scales(r) or r.pad_values):
         places = torch.empty(*leading, 1 << constants.PLACE_SHIFT, dtype=torch.uint8, device="meta")
-        views["place"] = places[..., : job_fields(r, source.shape)["row_scales"]]
+        views["place"] = places[..., : scales_in_row(r, source.shape[-1])]
     return views
 
 
