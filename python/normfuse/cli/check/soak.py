@@ -131,9 +131,8 @@ class Soak:
 
         def draw(length: int) -> list[Call]:
             """With some rows of every kind, so that not even a short soak misses one."""
-            every = KINDS
-            calls = [call(kind, 1) for kind in every]
-            calls += [call(kind, 0) for kind in rng.choices(every, k=length - len(every))]
+            calls = [call(kind, 1) for kind in KINDS]
+            calls += [call(kind, 0) for kind in rng.choices(KINDS, k=length - len(KINDS))]
             return rng.sample(calls, len(calls))
 
         # Lengths differ, so that a call meets other slots from run to run.
