@@ -17,6 +17,7 @@ import torch
 
 from normfuse.cli.bench.peers import Peers
 from normfuse.cli.bench.timing import FEW_ROWS, Context, Step, time_steps
+from normfuse.cli.check.exact import INTEGERS
 from normfuse.ops.outputs import with_out
 from normfuse.ops.quant import Fp8, Mx, Nvfp4, Quant
 from normfuse.runtime import devices, objects
@@ -38,7 +39,6 @@ QUANT: dict[str, Quant] = {
     "microscaled": Nvfp4(300.0),
     "quantized": Fp8(packed=True),
 }
-BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 Random = Callable[..., torch.Tensor]
 Timer = Callable[[Sequence[Step], bool], float]
@@ -124,7 +124,7 @@ def _results(make: Callable[[], list[Norm]], choice: Choice | None) -> list[torc
     torch.manual_seed(0)
     norms = make()
     run(norms, choice)
-    return [out.view(BITS[out.itemsize]) for _, r in norms for out in outputs_of(r)]
+    return [out.view(INTEGERS[out.itemsize]) for _, r in norms for out in outputs_of(r)]
 
 
 def better_choice(
