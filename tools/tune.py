@@ -23,7 +23,7 @@ from normfuse.ops.quant import Fp8, Mx, Nvfp4, Quant
 from normfuse.runtime import devices, objects
 from normfuse.runtime.request import Norm, Request, outputs_of, to_ffi
 from normfuse.spec import flags, rules
-from normfuse.spec.constants import MAX_CLUSTER, SCALE_BLOCK, VECTOR
+from normfuse.spec.constants import MAX_CLUSTER, VECTOR
 from normfuse.spec.natives import NATIVE_KERNELS
 from normfuse.spec.targets import TARGETS
 
@@ -114,6 +114,12 @@ def example(recipe: str, rows: int, width: int, random: Random) -> list[Norm]:
     return [(x, request)]
 
 
+def _width_step(recipe: str) -> int:
+    """The columns that share a scale in the recipe's example."""
+    groups = QUANT[recipe]._asks()[0].groups if recipe in QUANT else ()
+    return groups[0] if groups else 1
+
+
 def run(norms: list[Norm], choice: Choice | None) -> None:
     module = objects.require()
     function = module.norm if len(norms) == 1 else module.dual_norm
@@ -174,7 +180,7 @@ def tuned(
     edges = sorted({Fraction(0), *map(Fraction, bands)})
     for recipe, width, (low, high) in product(recipes, widths, pairwise(edges)):
         rows = int(high * sms)
-        if rows <= low * sms or (recipe in QUANT and width % SCALE_BLOCK):
+        if rows <= low * sms or width % _width_step(recipe):
             continue
         if choice := better_choice(recipe, rows, width, context, timer):
             cell = (width, width), str(high), str(low), None

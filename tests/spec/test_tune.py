@@ -43,6 +43,15 @@ def test_a_kernel_that_cannot_serve_the_shape_never_wins(simulator):
     assert tuned(simulator, INCUMBENT, tune.Choice("add_1_clustered", 3), 0.1) == INCUMBENT
 
 
+def test_it_skips_only_the_widths_that_a_format_cannot_have(simulator, monkeypatch):
+    timed = []
+    monkeypatch.setattr(tune, "better_choice", lambda *shape: timed.append(shape[0]))
+    device = torch.device("cpu")
+    context = Context(device, Peers(None, device), None, None, [], set())
+    tune.tuned(INCUMBENT, list(tune.QUANT), [1040], ["1/8"], context, None)
+    assert timed == ["row_fp8", "static_fp8", "microscaled"]
+
+
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.version.hip is not None, reason="AMD has no native local kernels")
 def test_the_command_writes_rules_that_the_build_takes(tmp_path):
