@@ -21,6 +21,7 @@ from normfuse.cli.check.exact import INTEGERS
 from normfuse.ops.outputs import with_out
 from normfuse.ops.quant import Fp8, Mx, Nvfp4, Quant
 from normfuse.runtime import devices, objects
+from normfuse.runtime.formats import scale_columns
 from normfuse.runtime.request import Norm, Request, outputs_of, to_ffi
 from normfuse.spec import flags, rules
 from normfuse.spec.constants import MAX_CLUSTER, VECTOR
@@ -116,8 +117,10 @@ def example(recipe: str, rows: int, width: int, random: Random) -> list[Norm]:
 
 def _width_step(recipe: str) -> int:
     """The columns that share a scale in the recipe's example."""
-    groups = QUANT[recipe]._asks()[0].groups if recipe in QUANT else ()
-    return groups[0] if groups else 1
+    if recipe not in QUANT:
+        return 1
+    format, fields = QUANT[recipe]._asks()
+    return scale_columns(Request(flags=format.flag, scale_group=fields.get("scale_group", 0))) or 1
 
 
 def run(norms: list[Norm], choice: Choice | None) -> None:

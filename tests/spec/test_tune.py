@@ -15,13 +15,16 @@ INCUMBENT = rules.read(rules.path_for("sm_90"))
 FAVOURITE = tune.Choice("add_2_clustered", 2, "loaded")
 
 
+def on_cpu():
+    device = torch.device("cpu")
+    return Context(device, Peers(None, device), None, None, [], set())
+
+
 def tuned(simulator, incumbent, favourite, time):
     def timer(steps, is_few):
         return time if steps[0].args[1] == favourite else 1.0
 
-    device = torch.device("cpu")
-    context = Context(device, Peers(None, device), None, None, [], set())
-    return tune.tuned(incumbent, ["add"], [1024], ["1/16", "1/8"], context, timer)
+    return tune.tuned(incumbent, ["add"], [1024], ["1/16", "1/8"], on_cpu(), timer)
 
 
 def test_a_clear_winner_takes_its_width_and_band_alone(simulator):
@@ -46,9 +49,7 @@ def test_a_kernel_that_cannot_serve_the_shape_never_wins(simulator):
 def test_it_skips_only_the_widths_that_a_format_cannot_have(simulator, monkeypatch):
     timed = []
     monkeypatch.setattr(tune, "better_choice", lambda *shape: timed.append(shape[0]))
-    device = torch.device("cpu")
-    context = Context(device, Peers(None, device), None, None, [], set())
-    tune.tuned(INCUMBENT, list(tune.QUANT), [1040], ["1/8"], context, None)
+    tune.tuned(INCUMBENT, list(tune.QUANT), [1040], ["1/8"], on_cpu(), None)
     assert timed == ["row_fp8", "static_fp8", "microscaled"]
 
 
