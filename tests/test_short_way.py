@@ -6,11 +6,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import normfuse
 from eager_calls import CALLS, ROWS, WIDTH, assert_same_outcome, operands, outcome
+from format_oracle import whole
 from normfuse import Fp8, supports
 from normfuse.cli.bench import host
 from normfuse.cli.bench.timing import OURS, Context
 from normfuse.comm.endpoint import Endpoint
-from normfuse.ops import general, support
+from normfuse.ops import direct, general, support
 from normfuse.runtime.backends import BACKENDS
 from normfuse.testing import local_ranks
 from oracle import randn
@@ -60,6 +61,22 @@ def test_a_static_scale_is_not_marked_as_written(comm):
     out = normfuse.rms_norm(x, quant=Fp8(scale))
     assert normfuse.rms_norm(x, quant=Fp8(scale), out=out).scales is scale
     assert scale._version == 0
+
+
+def test_an_earlier_results_padded_scales_need_no_new_outputs(comm, monkeypatch):
+    x, other = randn(2, ROWS, 2 * WIDTH, device=comm.device)
+    out, wanted = normfuse.rms_norm_fp8(other), normfuse.rms_norm_fp8(x)
+    whole(out.scales).fill_(7)
+    monkeypatch.setattr(direct, "quantized_outputs", lambda *_: pytest.fail("the long way"))
+    assert normfuse.rms_norm_fp8(x, out=out) is out
+    assert_same_outcome([out.values, whole(out.scales)], [wanted.values, whole(wanted.scales)])
+
+
+def test_fewer_rows_of_scales_are_refused_though_their_padding_would_fit(comm):
+    x = randn(3, WIDTH, device=comm.device)
+    out = normfuse.rms_norm_fp8(x)._replace(scales=normfuse.rms_norm_fp8(x[:2]).scales)
+    with pytest.raises(ValueError, match=r"scales has shape \[2, 1\], but must have shape \[3, 1\]"):
+        normfuse.rms_norm_fp8(x, out=out)
 
 
 @pytest.mark.parametrize(

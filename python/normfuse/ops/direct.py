@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, float8_e5m2
 
 from normfuse._torch import mark_written, needs_operator
-from normfuse.ops.outputs import quantized_outputs
+from normfuse.ops.outputs import own_padding, quantized_outputs
 from normfuse.ops.quant import Fp8, Nvfp4, Quantized, expect_quant
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.eager import explain, new_like
@@ -19,6 +19,7 @@ from normfuse.spec.flags import OUT_IS_X, POWER_OF_TWO, RESIDUAL_OUT_IS_RESIDUAL
 from normfuse.spec.formats import COMPUTED_SCALE_FLAGS, FORMAT
 
 _COMPUTED = {name: FORMAT[name].flag for name in ("block", "row")}
+_BLOCK = _COMPUTED["block"]
 
 Flat = tuple[Any, ...]
 # A request's positional arguments, the tensors that it writes, the caller's (y, residual_out), and
@@ -64,7 +65,7 @@ def spell(
             pass
         elif type(scale) is str:
             format = _COMPUTED.get(scale, 0)
-            is_whole = format != 0 and scales is not None and not hasattr(scales, "_padded")
+            is_whole = format != 0 and scales is not None
         elif type(scale) is float or type(scale) is int:
             is_whole, static_scale = scales is None, scale
         else:
@@ -92,6 +93,11 @@ def spell(
             static_scale, format = named.pop("static_scale", 1.0), named.pop("flags")
             for name, value in named.items():
                 tail += name + suffix, value
+        elif format == _BLOCK and (padded := own_padding(scales)) is not None:
+            # The FFI sees only the padded rows, so it would miss a result of up to 3 rows fewer.
+            if scales.size(0) * values.size(-1) != values.numel():
+                return None
+            scales, tail = padded, ("pad_scales" + suffix, True)
         if total is None:
             total = new_like(residual)
     except Exception:  # the general way has the words for it

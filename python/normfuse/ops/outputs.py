@@ -20,6 +20,7 @@ __all__ = [
     "Fp8",
     "Output",
     "Quantized",
+    "own_padding",
     "quantized_outputs",
     "residual_out_for",
     "with_out",
@@ -32,7 +33,7 @@ Output = Tensor | Literal[False] | None
 def _new_scales(format: Format, quant: Any, x: Tensor, shape: tuple[int, ...]) -> tuple[Any, Any]:
     """(the result's scales; and what the kernel writes, if that is another view of them)"""
     dtype = DTYPES[format.scale]
-    if torch.compiler.is_compiling() and dtype == torch.float8_e8m0fnu:
+    if format.scale == "e8m0" and torch.compiler.is_compiling():
         written = x.new_empty(shape, dtype=torch.uint8)
         return written.view(dtype), written
     if format.layout == "row-major" or quant.row_major:
@@ -49,6 +50,13 @@ def _new_scales(format: Format, quant: Any, x: Tensor, shape: tuple[int, ...]) -
     return scales, padded
 
 
+def own_padding(scales: Tensor) -> Tensor | None:
+    """An earlier result's scales, with the padding between their columns."""
+    padded: Tensor | None = getattr(scales, "_padded", None)
+    # A copy of the tensor may have brought the attribute along.
+    return padded if padded is not None and padded.data_ptr() == scales.data_ptr() else None
+
+
 def _padding_of(scales: Tensor, quant: Any, shape: tuple[int, ...]) -> Tensor | None:
     """Given scales with the padding between their columns, if that is the call's to write.
 
@@ -57,9 +65,7 @@ def _padding_of(scales: Tensor, quant: Any, shape: tuple[int, ...]) -> Tensor | 
     """
     if torch.compiler.is_compiling() or type(scales) is not Tensor or scales.shape != shape:
         return None
-    padded: Tensor | None = getattr(scales, "_padded", None)
-    # A copy of the tensor may have brought the attribute along.
-    if padded is not None and padded.data_ptr() == scales.data_ptr():
+    if (padded := own_padding(scales)) is not None:
         return padded
     if quant.group_size == 128 and not quant.packed:
         return None

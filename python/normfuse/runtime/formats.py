@@ -58,8 +58,11 @@ def element_dtype(format: Format, name: str, device: torch.device) -> torch.dtyp
 
 
 def values_shape(format: Format, shape: Sequence[int], padded: bool) -> tuple[int, ...]:
+    lanes = DTYPE[format.elements[0]].lanes
+    if lanes == 1 and not padded:
+        return tuple(shape)
     leading = [round_up(prod(shape[:-1]), PADDED_ROWS)] if padded else shape[:-1]
-    return *leading, *[width // DTYPE[format.elements[0]].lanes for width in shape[-1:]]
+    return *leading, *[width // lanes for width in shape[-1:]]
 
 
 def _check_options(r: Request, format: Format, suffix: str) -> None:
