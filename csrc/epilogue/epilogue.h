@@ -122,11 +122,14 @@ class Epilogue {
     return has(kHasGroupSize) ? row(weight, bytes) : Tensor(weight, 0, 0, job_.width, bytes);
   }
 
-  // Last, so that they hold up no row.
+  // Last, so that they hold up no row. An address that is worked out outside its test moves ahead
+  // of the row's stores, which then wait for another cache line of parameters.
   NORMFUSE_DEVICE void finish_row() const {
     const bool leads = cluster_.leads() && job_.width;
-    char* rstd = Row<Fit::kAny>(job_.rstd, outer_, inner_, job_.width, 4).at(0);
-    if (has(kHasRstd) && leads) *reinterpret_cast<float*>(rstd) = rstd_value_;
+    if (has(kHasRstd) && leads) {
+      const Row<Fit::kAny> rstd(job_.rstd, outer_, inner_, job_.width, 4);
+      *reinterpret_cast<float*>(rstd.at(0)) = rstd_value_;
+    }
     if (has(kScalePerRow) && leads) quantizer_.store_row_scale();
   }
 

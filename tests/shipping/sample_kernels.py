@@ -28,10 +28,8 @@ TRITON = (
     "backward_bf16_bf16_4x1024_anyweight",
 )
 NATIVE = {
-    (
-        "few_rows",
-        "bf16",
-    ): "norm_128|add_1|add_2_clustered|add_fp8|dual|gate_128|rope_128|experts|quantized",
+    ("few_rows", "bf16"): "norm_128|norm_1_deferred|add_1|add_2_clustered|add_fp8|dual|gate_128"
+    "|rope_128|experts|quantized",
     ("collectives", "fp16"): "direct_fused_2|streaming_any_2|gather_any|pull",
 }
 
