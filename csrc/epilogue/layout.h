@@ -35,8 +35,11 @@ class ScaleLayout {
     return reinterpret_cast<uint8_t*>(&word_at(row_, column >> shift)) + column % (1 << shift);
   }
 
-  // From a scale of one byte to the next, within their four.
-  NORMFUSE_DEVICE int64_t step() const { return has(kHasSwizzled) ? 1 : job_.scales.column; }
+  // Whether each fp32 scale of this row starts 16 aligned bytes, which the next three rows fill.
+  NORMFUSE_DEVICE bool starts_four_rows() const {
+    return job_.place.inner == int64_t{1} << kPlaceShift && job_.scales.inner == 1 &&
+           job_.scales.column % 4 == 0 && reinterpret_cast<uint64_t>(at(0)) % 16 == 0;
+  }
 
   // The row's threads share the work. `values` is the row's own.
   NORMFUSE_DEVICE void write_padding(const Row<R::kFit>& values, int thread, int threads) const {

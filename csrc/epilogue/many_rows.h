@@ -10,29 +10,40 @@ template <class R>
 class ManyRows : Epilogue<R> {
   using T = typename R::T;
   static constexpr int kVectors = R::kVectors;
+  // Column-major scales cost the L2 a write each, unless a CTA takes four neighbouring rows and
+  // stores theirs together. With few rows to a CTA, that would share them out too unevenly.
+  static constexpr bool kHasFloatBlockScales =
+      R::always_has(kScalePerBlock) && !R::may_have(kPackedScales | kMxScales | kFp4);
+  static constexpr int kLeastRowsForFours = 4;
 
  public:
   NORMFUSE_DEVICE ManyRows(const Job& job, typename R::Cluster& cluster)
       : Epilogue<R>(job, cluster, 0, 0) {}
 
-  // Rows `first`, `first + step` and so on.
-  NORMFUSE_DEVICE void run(int first, int step) {
+  // This CTA's share of the rows.
+  NORMFUSE_DEVICE void run(int cta, int ctas) {
     const int rows = this->job_.heads;
-    prefetch(first), prefetch(first + step);
+    const bool by_fours = kHasFloatBlockScales && rows >= kLeastRowsForFours * ctas &&
+                          this->quantizer_.layout().starts_four_rows();
+    auto after = [&](int row) {
+      return !by_fours ? row + ctas : row % 4 < 3 ? row + 1 : row - 3 + 4 * ctas;
+    };
+    const int first = by_fours ? 4 * cta : cta;
+    prefetch(first), prefetch(after(first));
     gpu::wait_for_producers();
     load(first);
     NORMFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v)
       this->weights_[v] = this->weight_.load_if(this->has(kHasWeight), column(v));
     this->quantizer_.load_scale();
-    pad(first, step);
+    pad(cta, ctas);
     this->prepare_factors(), this->quantizer_.invert_static_scale();
     NORMFUSE_ROLLED
-    for (int row = first; row < rows; row += step) {
+    for (int row = first; row < rows; row = after(row)) {
       add(row);
-      row + step < rows ? load(row + step) : gpu::release_dependents();
-      prefetch(row + 2 * step);
-      finish(row);
+      after(row) < rows ? load(after(row)) : gpu::release_dependents();
+      prefetch(after(after(row)));
+      finish(row, by_fours && (row | 3) < rows);
     }
   }
 
@@ -79,17 +90,22 @@ class ManyRows : Epilogue<R> {
       this->u_[v] = this->stage_add(unpack<T>(x_[v]), residual_[v], {}, column(v), true);
   }
 
-  NORMFUSE_DEVICE void finish(int row) {
+  NORMFUSE_DEVICE void finish(int row, bool is_one_of_four) {
     this->quantizer_.move_to(0, row, column(0));
     this->find_rstd(this->u_, 0, 1, this->job_.eps, this->rstd_value_, false, [] {});
     Floats y[kVectors];
     this->find_results(0, y);
     if (this->has(kScalePerRow)) this->find_row_scale(amax_bits(y));
-    this->quantizer_.stage_quantize(column(0), y);
+    this->quantizer_.stage_quantize(column(0), y, [&](float* target, float scale) {
+      scales_ = {{scales_.word[1], scales_.word[2], scales_.word[3], gpu::as_bits(scale)}};
+      if (!is_one_of_four) *target = scale;
+      gpu::store_if(is_one_of_four && row % 4 == 3, target - 3, scales_);
+    });
     this->finish_row();
   }
 
   Packed x_[kVectors] = {}, residual_[kVectors] = {};
+  Quad scales_ = {};  // of the last four rows
 };
 
 }  // namespace normfuse

@@ -86,11 +86,19 @@ class Quantizer {
     if (job_.width) layout_.write_padding(values_, thread, threads);
   }
 
+  NORMFUSE_DEVICE const ScaleLayout<R>& layout() const { return layout_; }
+
   // The run of vectors from `column` on. Every lane of the warp must call it.
   NORMFUSE_DEVICE void stage_quantize(int column, Floats (&y)[kRun]) const {
+    stage_quantize(column, y, [](float* target, float scale) { *target = scale; });
+  }
+
+  // store_scale(target, scale) is given each fp32 block scale that this thread must store.
+  template <class Store>
+  NORMFUSE_DEVICE void stage_quantize(int column, Floats (&y)[kRun], Store store_scale) const {
     float inverses[kHalves];
     if (has(kScalePerBlock)) {
-      find_block_scales(column, y, inverses);
+      find_block_scales(column, y, inverses, store_scale);
     } else {
       inverses[0] = inverses[kHalves - 1] = R::kLoops ? gpu::divide(1.0f, scale_) : inverse_;
     }
@@ -177,8 +185,9 @@ class Quantizer {
   }
 
   // Stores them, and gives what multiplies each half of the run.
+  template <class Store>
   NORMFUSE_DEVICE void find_block_scales(int column, const Floats (&y)[kRun],
-                                         float (&inverses)[kHalves]) const {
+                                         float (&inverses)[kHalves], Store store_scale) const {
     uint32_t amax[kRun];
     NORMFUSE_UNROLL
     for (int v = 0; v < kRun; ++v) amax[v] = amax_bits(y[v]);
@@ -186,13 +195,18 @@ class Quantizer {
     const bool stores = column == index << scale_shift() && column < job_.width;
     uint8_t* target = kHasOneRun ? own_scale_ : layout_.at(index);
     if (has(kFp4) && !has(kMxScales)) {
+      // The L2 takes as long over a byte as over a sector, so neighbours share one store.
+      const bool pairs = kHalves == 2 && has(kHasSwizzled);
+      uint32_t codes = 0;
       NORMFUSE_UNROLL
       for (int half = 0; half < kHalves; ++half) {
         const uint32_t own = tree<kRun / kHalves>(amax + half * kRun / kHalves, Larger{});
         const Scale scale = nvfp4_scale(kRun > 1 ? own : over_group(own));
-        if (stores) target[half * layout_.step()] = uint8_t(scale.code);
+        if (stores && !pairs) target[half * job_.scales.column] = uint8_t(scale.code);
+        codes |= scale.code << 8 * half;
         inverses[half] = scale.inverse;
       }
+      if (stores && pairs) *reinterpret_cast<uint16_t*>(target) = uint16_t(codes);
       return;
     }
     const uint32_t largest = over_group(tree<kRun>(amax, Larger{}));
@@ -201,7 +215,7 @@ class Quantizer {
       scale = mx_scale(largest);
     } else {
       const float number = float_scale(largest);
-      if (stores && !has(kPackedScales)) *reinterpret_cast<float*>(target) = number;
+      if (stores && !has(kPackedScales)) store_scale(reinterpret_cast<float*>(target), number);
       scale = {gpu::as_bits(number) >> 23, gpu::divide(1.0f, number)};
     }
     if (stores && has(kMxScales | kPackedScales)) *target = uint8_t(scale.code);

@@ -5,7 +5,7 @@ import torch
 import tune
 
 from format_oracle import FORMATS, assert_format
-from normfuse import Fp8, Mx, Nvfp4, add_rms_norm, rms_norm
+from normfuse import Fp8, Mx, Nvfp4, Quantized, add_rms_norm, rms_norm
 from normfuse.ops.outputs import with_out
 from normfuse.runtime import devices
 from normfuse.runtime.request import Request, outputs_of
@@ -79,3 +79,23 @@ def test_values_that_are_not_16_byte_aligned_take_another_kernel(use_backend):
     memory = torch.empty(len(x), 520, dtype=usual.values.dtype, device=device)
     result = rms_norm(x, weight, quant=quant, out=usual._replace(values=memory[:, 8:]))
     assert_format(result, rms_norm(x, weight), quant)
+
+
+@pytest.mark.parametrize(
+    ("group", "skipped", "gap"), [(32, 0, 1), (128, 4, 1), (128, 1, 0), (128, 0, 2)]
+)
+def test_rows_that_store_their_scales_four_at_a_time(use_backend, group, skipped, gap):
+    """Three rows are left over. The last two cases misalign the first column, or the later ones."""
+    device, quant, width = use_backend("aot"), Fp8(group_size=group), 8192 + 128
+    rows = 8 * devices.sm_count(device) + 7
+    x, weight = randn(rows, width, device=device), randn(width, device=device)
+    wanted = rms_norm(x, weight, quant=Fp8(group_size=group, row_major=True))
+    memory = torch.full((width // group, skipped + rows + gap), 7.0, device=device)
+    out = Quantized(torch.empty_like(wanted.values), memory.t()[skipped : skipped + rows])
+    request, _ = with_out(Request(weight=weight), x, x.shape, quant, out)
+    tune.run([(x, request)], tune.Choice("persistent_block"))
+    assert_format(wanted, rms_norm(x, weight), Fp8(group_size=group, row_major=True))
+    assert_same_bits(out.values, wanted.values)
+    assert_same_bits(out.scales, wanted.scales)
+    assert memory[:, :skipped].eq(7).all()
+    assert memory[:, skipped + rows :].eq(7 if group == 128 else 0).all()
