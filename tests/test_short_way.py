@@ -75,7 +75,7 @@ def test_an_earlier_results_padded_scales_need_no_new_outputs(comm, monkeypatch)
 def test_fewer_rows_of_scales_are_refused_though_their_padding_would_fit(comm):
     x = randn(3, WIDTH, device=comm.device)
     out = normfuse.rms_norm_fp8(x)._replace(scales=normfuse.rms_norm_fp8(x[:2]).scales)
-    with pytest.raises(ValueError, match=r"scales has shape \[2, 1\], but must have shape \[3, 1\]"):
+    with pytest.raises(ValueError, match=r"scales has shape \[2, 1\], but must have shape \[3,"):
         normfuse.rms_norm_fp8(x, out=out)
 
 

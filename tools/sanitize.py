@@ -63,6 +63,8 @@ def formats() -> None:
                 normfuse.rms_norm(x, weight, quant=quant)
                 normfuse.add_rms_norm(x, other, weight, quant=quant)
                 normfuse.gated_rms_norm(unaligned, other, weight, group_size=64, quant=quant)
+    # Enough rows that a CTA stores four rows' scales at once, and three left over.
+    normfuse.rms_norm(random(3203, 4096), random(4096), quant=Fp8(group_size=32))
 
 
 def experts(tokens: int, width: int) -> Experts:

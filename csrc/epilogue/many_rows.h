@@ -10,11 +10,9 @@ template <class R>
 class ManyRows : Epilogue<R> {
   using T = typename R::T;
   static constexpr int kVectors = R::kVectors;
-  // Column-major scales cost the L2 a write each, unless a CTA takes four neighbouring rows and
-  // stores theirs together. With few rows to a CTA, that would share them out too unevenly.
-  static constexpr bool kHasFloatBlockScales =
-      R::always_has(kScalePerBlock) && !R::may_have(kPackedScales | kMxScales | kFp4);
-  static constexpr int kLeastRowsForFours = 4;
+  // Small groups have many column-major scales, and each costs the L2 a write. So a CTA takes four
+  // neighbouring rows, and stores theirs together.
+  static constexpr bool kMayTakeFours = R::always_has(kHasScaleGroup);
 
  public:
   NORMFUSE_DEVICE ManyRows(const Job& job, typename R::Cluster& cluster)
@@ -23,12 +21,10 @@ class ManyRows : Epilogue<R> {
   // This CTA's share of the rows.
   NORMFUSE_DEVICE void run(int cta, int ctas) {
     const int rows = this->job_.heads;
-    const bool by_fours = kHasFloatBlockScales && rows >= kLeastRowsForFours * ctas &&
-                          this->quantizer_.layout().starts_four_rows();
+    const int span = takes_fours(ctas) ? 4 : 1, first = span * cta;
     auto after = [&](int row) {
-      return !by_fours ? row + ctas : row % 4 < 3 ? row + 1 : row - 3 + 4 * ctas;
+      return row + 1 + ((row + 1) & (span - 1) ? 0 : span * (ctas - 1));
     };
-    const int first = by_fours ? 4 * cta : cta;
     prefetch(first), prefetch(after(first));
     gpu::wait_for_producers();
     load(first);
@@ -39,15 +35,23 @@ class ManyRows : Epilogue<R> {
     pad(cta, ctas);
     this->prepare_factors(), this->quantizer_.invert_static_scale();
     NORMFUSE_ROLLED
-    for (int row = first; row < rows; row = after(row)) {
+    for (int row = first, next; row < rows; row = next) {
       add(row);
-      after(row) < rows ? load(after(row)) : gpu::release_dependents();
-      prefetch(after(after(row)));
-      finish(row, by_fours && (row | 3) < rows);
+      next = after(row);
+      next < rows ? load(next) : gpu::release_dependents();
+      prefetch(after(next));
+      finish(row, span == 4 && (row | 3) < rows);
     }
   }
 
  private:
+  // Fours share out the rows less evenly. That pays from 6 rows to a CTA in groups of 32, and from
+  // 12 in groups of 64.
+  NORMFUSE_DEVICE bool takes_fours(int ctas) const {
+    return kMayTakeFours && this->job_.heads >= (3 * ctas << this->job_.scale_shift) / 16 &&
+           this->quantizer_.layout().starts_four_rows();
+  }
+
   NORMFUSE_DEVICE int column(int v) const { return this->cluster_.column(0, v); }
 
   NORMFUSE_DEVICE Row<R::kFit> row_of(const View& view, int row) const {

@@ -16,7 +16,8 @@ from oracle import HALVES, INTEGERS, assert_same_bits, randn
 QUANTS = {
     "static": [FORMATS["static, padded"]],
     "row": [FORMATS["row, padded"]],
-    "block": [Fp8(power_of_two=True), FORMATS["64, capped"], FORMATS["32, padded"]],
+    "block": [Fp8(power_of_two=True)],
+    "small_block": [FORMATS["64, capped"], FORMATS["32, padded"]],
     "packed": [FORMATS["packed"], FORMATS["packed 32"]],
     "mxfp8": [FORMATS["MXFP8"], FORMATS["MXFP8 by row"]],
     "mxfp4": [FORMATS["MXFP4"]],
@@ -82,20 +83,20 @@ def test_values_that_are_not_16_byte_aligned_take_another_kernel(use_backend):
 
 
 @pytest.mark.parametrize(
-    ("group", "skipped", "gap"), [(32, 0, 1), (128, 4, 1), (128, 1, 0), (128, 0, 2)]
+    ("group", "per_sm", "skipped", "gap"),
+    [(32, 6, 4, 1), (64, 12, 0, 5), (32, 6, 1, 0), (32, 6, 0, 2)],
 )
-def test_rows_that_store_their_scales_four_at_a_time(use_backend, group, skipped, gap):
+def test_rows_that_store_their_scales_four_at_a_time(use_backend, group, per_sm, skipped, gap):
     """Three rows are left over. The last two cases misalign the first column, or the later ones."""
     device, quant, width = use_backend("aot"), Fp8(group_size=group), 8192 + 128
-    rows = 8 * devices.sm_count(device) + 7
+    rows = per_sm * devices.sm_count(device) + 7
     x, weight = randn(rows, width, device=device), randn(width, device=device)
-    wanted = rms_norm(x, weight, quant=Fp8(group_size=group, row_major=True))
     memory = torch.full((width // group, skipped + rows + gap), 7.0, device=device)
-    out = Quantized(torch.empty_like(wanted.values), memory.t()[skipped : skipped + rows])
+    out = Quantized(
+        x.new_empty(x.shape, dtype=torch.float8_e4m3fn), memory.t()[skipped : skipped + rows]
+    )
     request, _ = with_out(Request(weight=weight), x, x.shape, quant, out)
-    tune.run([(x, request)], tune.Choice("persistent_block"))
-    assert_format(wanted, rms_norm(x, weight), Fp8(group_size=group, row_major=True))
-    assert_same_bits(out.values, wanted.values)
-    assert_same_bits(out.scales, wanted.scales)
-    assert memory[:, :skipped].eq(7).all()
-    assert memory[:, skipped + rows :].eq(7 if group == 128 else 0).all()
+    tune.run([(x, request)], tune.Choice("persistent_small_block"))
+    by_row = Fp8(group_size=group, row_major=True)
+    assert_format(out._replace(scales=out.scales.contiguous()), rms_norm(x, weight), by_row)
+    assert memory[:, :skipped].eq(7).all() and memory[:, skipped + rows :].eq(7).all()

@@ -214,7 +214,8 @@ _FP4_SCALES = HAS.swizzled | HAS.global_scale
 _PERSISTENT = (
     _persistent("static", FORMAT["static"].flag, HAS.scales | HAS.pad_values),
     _persistent("row", FORMAT["row"].flag, _FP8_SCALES),
-    _persistent("block", FORMAT["block"].flag, _FP8_SCALES | HAS.scale_group),
+    _persistent("block", FORMAT["block"].flag, _FP8_SCALES),
+    _persistent("small_block", FORMAT["block"].flag | HAS.scale_group, _FP8_SCALES),
     _persistent("packed", FORMAT["packed"].flag, _FP8_SCALES | HAS.scale_group),
     _persistent("mxfp8", FORMAT["MXFP8"].flag, HAS.swizzled),
     _persistent("mxfp4", FORMAT["MXFP4"].flag, HAS.swizzled),
