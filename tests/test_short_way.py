@@ -72,10 +72,12 @@ def test_an_earlier_results_padded_scales_need_no_new_outputs(comm, monkeypatch)
     assert_same_outcome([out.values, whole(out.scales)], [wanted.values, whole(wanted.scales)])
 
 
-def test_fewer_rows_of_scales_are_refused_though_their_padding_would_fit(comm):
-    x = randn(3, WIDTH, device=comm.device)
-    out = normfuse.rms_norm_fp8(x)._replace(scales=normfuse.rms_norm_fp8(x[:2]).scales)
-    with pytest.raises(ValueError, match=r"scales has shape \[2, 1\], but must have shape \[3,"):
+@pytest.mark.parametrize(("rows", "groups", "wanted"), [(2, 1, 1), (3, 2, 1), (2, 0, 0)])
+def test_another_shapes_padded_scales_are_refused_as_given(comm, rows, groups, wanted):
+    x, other = (randn(n, g * 128, device=comm.device) for n, g in [(3, wanted), (rows, groups)])
+    out = normfuse.rms_norm_fp8(x)._replace(scales=normfuse.rms_norm_fp8(other).scales)
+    message = rf"scales has shape \[{rows}, {groups}\], but must have shape \[3, {wanted}\]"
+    with pytest.raises(ValueError, match=message):
         normfuse.rms_norm_fp8(x, out=out)
 
 

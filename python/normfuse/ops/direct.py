@@ -15,6 +15,7 @@ from normfuse.ops.quant import Fp8, Nvfp4, Quantized, expect_quant
 from normfuse.runtime.backends import BACKENDS
 from normfuse.runtime.eager import explain, new_like
 from normfuse.runtime.hints import hint_tail
+from normfuse.spec.constants import SCALE_BLOCK
 from normfuse.spec.flags import OUT_IS_X, POWER_OF_TWO, RESIDUAL_OUT_IS_RESIDUAL
 from normfuse.spec.formats import COMPUTED_SCALE_FLAGS, FORMAT
 
@@ -94,8 +95,9 @@ def spell(
             for name, value in named.items():
                 tail += name + suffix, value
         elif format == _BLOCK and (padded := own_padding(scales)) is not None:
-            # The FFI sees only the padded rows, so it would miss a result of up to 3 rows fewer.
-            if scales.size(0) * values.size(-1) != values.numel():
+            # The FFI sees only the padded shape, and not the one that the caller gave.
+            width = values.shape[-1]
+            if not width or scales.shape != (values.numel() // width, width // SCALE_BLOCK):
                 return None
             scales, tail = padded, ("pad_scales" + suffix, True)
         if total is None:
