@@ -24,6 +24,10 @@ NORMFUSE_DEVICE uint32_t amax_bits(const Floats (&y)[kCount]) {
   return tree<kCount>(each, Larger{});
 }
 
+struct StoreAtOnce {
+  NORMFUSE_DEVICE void operator()(float* target, float scale) const { *target = scale; }
+};
+
 // For one row of a job.
 template <class R>
 class Quantizer {
@@ -89,13 +93,9 @@ class Quantizer {
   NORMFUSE_DEVICE const ScaleLayout<R>& layout() const { return layout_; }
 
   // The run of vectors from `column` on. Every lane of the warp must call it.
-  NORMFUSE_DEVICE void stage_quantize(int column, Floats (&y)[kRun]) const {
-    stage_quantize(column, y, [](float* target, float scale) { *target = scale; });
-  }
-
   // store_scale(target, scale) is given each fp32 block scale that this thread must store.
-  template <class Store>
-  NORMFUSE_DEVICE void stage_quantize(int column, Floats (&y)[kRun], Store store_scale) const {
+  template <class Store = StoreAtOnce>
+  NORMFUSE_DEVICE void stage_quantize(int column, Floats (&y)[kRun], Store store_scale = {}) const {
     float inverses[kHalves];
     if (has(kScalePerBlock)) {
       find_block_scales(column, y, inverses, store_scale);
