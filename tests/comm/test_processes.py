@@ -85,6 +85,7 @@ def sub_groups(rank, n):
     if rank > 1:
         with pytest.raises(TypeError, match="a process group that this process belongs to"):
             communicator(group)
+    dist.barrier()  # or rank 0 may exit while rank 1 is still connecting to it
 
 
 def test_a_sub_group_is_not_taken_for_the_world():
