@@ -16,7 +16,7 @@ from oracle import HALVES, INTEGERS, assert_same_bits, randn
 QUANTS = {
     "static": [FORMATS["static, padded"]],
     "row": [FORMATS["row, padded"]],
-    "block": [Fp8(power_of_two=True)],
+    "block": [Fp8(power_of_two=True), Fp8(amax_limit=2.5), Fp8(pad_rows=True)],
     "small_block": [FORMATS["64, capped"], FORMATS["32, padded"]],
     "packed": [FORMATS["packed"], FORMATS["packed 32"]],
     "mxfp8": [FORMATS["MXFP8"], FORMATS["MXFP8 by row"]],
