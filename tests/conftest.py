@@ -1,6 +1,7 @@
 """One suite for every path. With no GPU, the `aot` and `jit` paths run on the simulator."""
 
 import fcntl
+import gc
 import os
 import shutil
 
@@ -16,6 +17,7 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported
     os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # saves a trial compile per instruction set
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool's process would import torch again
     torch.set_num_threads(1)
 
 from normfuse.runtime import objects  # noqa: E402
@@ -43,6 +45,10 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     if HAS_GPU:  # at the end, where few other tests are left to wait for
         items.sort(key=lambda item: item.get_closest_marker("alone") is not None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks the tests and their imports again
 
 
 @pytest.fixture(autouse=HAS_GPU)

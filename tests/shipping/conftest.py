@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -14,10 +15,11 @@ from shipping.probe import Probe
 ROOT = Path(__file__).parents[2]
 # The release's own compiler first. Triton's nvdisasm cannot read sm_103 or sm_121.
 CUDA_PATH = os.pathsep.join([str(ROOT / ".toolchains/cuda/bin"), os.environ["PATH"]])
+AS_IN_THE_BUILD = "TRITON_DISABLE_LINE_INFO", "MLIR_DISABLE_MULTITHREADING"
 
 
-@pytest.fixture
-def compile_samples(need, request, tmp_path):
+@pytest.fixture(scope="session")
+def compile_samples(need, request, tmp_path_factory):
     """compile_samples(language, gpu) gives each kernel's instructions, by its name."""
 
     def cuda_tool(name):
@@ -27,10 +29,11 @@ def compile_samples(need, request, tmp_path):
         need(release >= (12, 9), f"{name} 12.9 or later")
         return path
 
+    @cache  # three tests read Hopper's native kernels
     def compile_samples(language, gpu):
         import toolchains
 
-        environment = os.environ | {"TRITON_DISABLE_LINE_INFO": "1"}
+        environment = os.environ | dict.fromkeys(AS_IN_THE_BUILD, "1")
         environment.pop("TRITON_INTERPRET", None)
         reader = request.getfixturevalue("read_amd") if gpu.amd else cuda_tool("nvdisasm")
         if language == "native" and gpu.amd:
@@ -38,10 +41,11 @@ def compile_samples(need, request, tmp_path):
         elif language == "native":
             environment["NORMFUSE_NVCC"] = cuda_tool("nvcc")
         script = Path(__file__).with_name("sample_kernels.py")
-        command = [sys.executable, script, language, gpu.name, tmp_path]
+        folder = tmp_path_factory.mktemp("samples")
+        command = [sys.executable, script, language, gpu.name, folder]
         subprocess.run(command, env=environment, check=True)
 
-        images = sorted(tmp_path.glob("*.image"))
+        images = sorted(folder.glob("*.image"))
         if gpu.amd:
             kernels = reader(image.read_bytes() for image in images)
             return {name: machine_code.amd(kernel.code) for name, kernel in kernels.items()}

@@ -3,6 +3,7 @@
 import dataclasses
 
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 
@@ -31,6 +32,28 @@ def _attributes(cls):
     return attributes
 
 
+def _matched(match):
+    """`match` gives two operands one type and shape. What it leaves alone once, it always will,
+    and a number always becomes the same tensor."""
+    known = {}
+
+    def kind(operand):
+        return operand.type.name if type(operand) is tl.tensor else repr(operand)
+
+    def call(semantic, left, right, *options, **named):
+        key = kind(left), kind(right), *options, *named.items()
+        if constants := known.get(key):
+            first, second = constants
+            return left if first is None else first, right if second is None else second
+        results = match(semantic, left, right, *options, **named)
+        pairs = list(zip((left, right), results, strict=True))
+        if all(old is new or isinstance(old, int | float) for old, new in pairs):
+            known[key] = [None if old is new else new for old, new in pairs]
+        return results
+
+    return call
+
+
 def install():
     # Triton would patch its language again at every call.
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
@@ -41,9 +64,16 @@ def install():
 
     # It works out the same few types and shapes for every operation.
     block = _remembered(_attributes(tl.block_type), lambda element, shape: (element.name, *shape))
-    tensor = _remembered(_attributes(tl.tensor), lambda _, type: type.name)
+    tensor, tensors = _attributes(tl.tensor), {}
+
+    def make_tensor(self, handle, type):
+        if type.name not in tensors:
+            tensors[type.name] = tensor(None, type)
+        self.__dict__ = {**tensors[type.name], "handle": handle}
+
     tl.block_type.__init__ = lambda self, element, shape: vars(self).update(block(element, shape))
-    tl.tensor.__init__ = lambda self, handle, type: vars(self).update(
-        tensor(None, type), handle=handle
+    tl.tensor.__init__ = make_tensor
+    TritonSemantic.binary_op_type_checking_impl = _matched(
+        TritonSemantic.binary_op_type_checking_impl
     )
     interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype, lambda dtype: dtype.name)
