@@ -15,9 +15,6 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
-        with:
-          python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run
 
