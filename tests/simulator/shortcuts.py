@@ -64,15 +64,11 @@ def install():
 
     # It works out the same few types and shapes for every operation.
     block = _remembered(_attributes(tl.block_type), lambda element, shape: (element.name, *shape))
-    tensor, tensors = _attributes(tl.tensor), {}
-
-    def make_tensor(self, handle, type):
-        if type.name not in tensors:
-            tensors[type.name] = tensor(None, type)
-        self.__dict__ = {**tensors[type.name], "handle": handle}
-
+    tensor = _remembered(_attributes(tl.tensor), lambda _, type: type.name)
     tl.block_type.__init__ = lambda self, element, shape: vars(self).update(block(element, shape))
-    tl.tensor.__init__ = make_tensor
+    tl.tensor.__init__ = lambda self, handle, type: vars(self).update(
+        tensor(None, type), handle=handle
+    )
     TritonSemantic.binary_op_type_checking_impl = _matched(
         TritonSemantic.binary_op_type_checking_impl
     )
